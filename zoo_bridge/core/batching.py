@@ -1,0 +1,72 @@
+"""Pure helpers for code that is written for one copy and runs on many."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from zoo_bridge.core.node import PyTree
+
+COPY_AXIS = "zoo_bridge_copies"
+T = TypeVar("T")
+
+
+def over_copies(function: Callable[..., T]) -> Callable[..., T]:
+    """`jax.vmap` over the axis that `sum_over_copies` reduces."""
+    return jax.vmap(function, axis_name=COPY_AXIS)
+
+
+def sum_over_copies(tree: PyTree) -> PyTree:
+    """The sum over the copies of a `VecEnv` or an adapter; without one, `tree` itself.
+
+    Call it in `step` only: `reset` and `restart` may run on a part of the copies.
+    """
+    try:
+        return jax.lax.psum(tree, COPY_AXIS)
+    except NameError:  # JAX's way to say that no vmap binds the axis
+        return tree
+
+
+@jax.custom_batching.custom_vmap
+def any_copy(flag: Array) -> Array:
+    """`flag`, or under `vmap` whether it is set in any copy.
+
+    The result is not batched, so a `cond` or `while_loop` on it stays a real branch.
+    """
+    return flag
+
+
+@any_copy.def_vmap
+def _any_copy_batched(size: int, batched: Any, flag: Array) -> tuple[Array, bool]:
+    return any_copy(flag.any()), False
+
+
+def select(flag: Array, chosen: T, otherwise: T) -> T:
+    """`chosen` where `flag` is set, leaf by leaf. The flag's axes are the leaves' leading ones."""
+
+    def where(left: Array, right: Array) -> Array:
+        if left is right:
+            return left
+        trailing = max(jnp.ndim(left), jnp.ndim(right)) - jnp.ndim(flag)
+        return jnp.where(jnp.reshape(flag, jnp.shape(flag) + (1,) * trailing), left, right)
+
+    return jax.tree.map(where, chosen, otherwise)
+
+
+def when(flag: Array, compute: Callable[[], T], otherwise: T) -> T:
+    """`compute()` where `flag` is set. It costs nothing when no copy's flag is."""
+    return jax.lax.cond(
+        any_copy(flag), lambda: select(flag, compute(), otherwise), lambda: otherwise
+    )
+
+
+def strongly_typed(tree: T) -> T:
+    """Every leaf as an array without a weak type, so that `reset` and `step` agree."""
+
+    def strengthen(leaf: Any) -> Array:
+        array = jnp.asarray(leaf)
+        return array.astype(array.dtype) if getattr(array, "weak_type", False) else array
+
+    return jax.tree.map(strengthen, tree)

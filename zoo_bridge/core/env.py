@@ -1,0 +1,148 @@
+"""The one protocol that every suite is translated into and every adapter is served from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, Self
+
+import gymnasium
+import numpy as np
+from jax import Array
+
+from zoo_bridge.core.errors import UnsupportedError
+from zoo_bridge.core.node import Node, PyTree
+from zoo_bridge.core.timestep import TimeStep
+
+State = Any
+Actions = Mapping[str, PyTree]
+Statistics = Mapping[str, PyTree]
+
+
+class Env(Node, ABC):
+    """A game as pure functions. No method changes `self`.
+
+    A game needs `agents`, the two space methods, `reset` and `step`. `reset` and `step` return the
+    same tree, shapes and dtypes. `step` never resets by itself, so the last observation is the
+    true one. Stepping a finished game must return, but what it returns is ignored.
+
+    Attributes:
+        agents: The agents' names, in the order of every A axis.
+        turn_based: Whether one agent acts at a time; `timestep.acting` says which.
+        time_limit: The most steps that an episode can take, if there is such a number.
+        state_space: The space of `global_state`, if the game has one.
+        upstream: The suite's own environment object, if the game comes from a suite.
+        batched: Whether the stack holds `VecEnv`.
+        auto_resets: Whether the stack holds `AutoReset`.
+    """
+
+    agents: tuple[str, ...]
+    turn_based: bool = False
+    time_limit: int | None = None
+    state_space: gymnasium.Space | None = None
+    render_fps: int = 10
+    upstream: Any = None
+    batched: bool = False
+    auto_resets: bool = False
+
+    @abstractmethod
+    def observation_space(self, agent: str) -> gymnasium.Space:
+        """The space that this agent's observations lie in."""
+
+    @abstractmethod
+    def action_space(self, agent: str) -> gymnasium.Space:
+        """The space that this agent's actions come from."""
+
+    @abstractmethod
+    def reset(self, key: Array) -> tuple[State, TimeStep]:
+        """Start the first episode."""
+
+    @abstractmethod
+    def step(self, state: State, actions: Actions, key: Array) -> tuple[State, TimeStep]:
+        """Play one step. `actions` has an entry for every agent, acting or not."""
+
+    def restart(self, state: State, key: Array) -> tuple[State, TimeStep]:
+        """Start the next episode, carrying over from `state` whatever outlives one."""
+        return self.reset(key)
+
+    @cached_property
+    def teams(self) -> Mapping[str, tuple[str, ...]]:
+        """The sides and their agents. Default: one team of all agents."""
+        return {"team": tuple(self.agents)}
+
+    @cached_property
+    def name(self) -> str:
+        """What messages call this game: its id, when it comes from `make`."""
+        return type(self).__name__
+
+    def reward_space(self, agent: str) -> gymnasium.Space:
+        """The space of this agent's reward: shape `()`, or `(K,)` with K objectives."""
+        return gymnasium.spaces.Box(-np.inf, np.inf, (), np.float32)
+
+    def global_state(self, state: State) -> PyTree:
+        """The whole game as a centralised critic sees it, in `state_space`."""
+        raise UnsupportedError(
+            f"{self.name} has no global state. Define state_space and global_state(state), "
+            "or use the agents' observations."
+        )
+
+    def render(self, state: State) -> np.ndarray:
+        """Draw one copy's state, on the host, as uint8 `[H, W, 3]`."""
+        raise UnsupportedError(f"{self.name} cannot draw itself. Leave render_mode unset.")
+
+    @property
+    def can_render(self) -> bool:
+        """Whether `render` gives frames."""
+        return type(self).render is not Env.render
+
+    @property
+    def unwrapped(self) -> "Env":
+        """The game under all wrappers."""
+        return self
+
+    def plain(self) -> "Env":
+        """This stack without `VecEnv` and `AutoReset`: one copy, one episode at a time."""
+        return self
+
+    @property
+    def outdated(self) -> bool:
+        """Whether something live that the stack follows, such as a pool, has changed."""
+        return False
+
+    def refreshed(self, state: State = None) -> Self:
+        """This stack with the current weights and mixtures of the pools that it follows.
+
+        Given the running `state`, it also lets go of evicted opponents that no copy still plays.
+        """
+        return self
+
+    def with_params(self, params: PyTree) -> Self:
+        """This stack with other game parameters, which needs no recompile."""
+        raise UnsupportedError(
+            f"{self.name} has no parameters that can change while it runs. Make a new game."
+        )
+
+    def statistics(self, state: State) -> dict[str, PyTree]:
+        """The running statistics that all copies share, by the name of their wrapper's kind."""
+        return {}
+
+    def with_statistics(self, statistics: Statistics, frozen: bool | None = None) -> Self:
+        """This stack with `statistics` as the values that `reset` starts from.
+
+        `frozen` stops or resumes the updates of the statistics that are named.
+        """
+        return self
+
+    def load_statistics(self, state: State, statistics: Statistics) -> State:
+        """`state` with the named statistics overwritten."""
+        return state
+
+    def annotate(self, info: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """Text for the infos of finished episodes, made on the host from a batch of `info`."""
+        return {}
+
+    def fault(self, info: Mapping[str, Any]) -> Exception | None:
+        """The error that a batch of `info` reports, if any: compiled code cannot raise it."""
+        return None
+
+    def __repr__(self) -> str:
+        return f"<{self.name}>"

@@ -1,0 +1,83 @@
+"""The pytree behaviour that environments and policies share."""
+
+from typing import Any, ClassVar, Self
+
+import jax
+
+PyTree = Any
+
+
+class _Static:
+    """Everything about a node but its data. Equal statics share compiled code."""
+
+    def __init__(self, attributes: dict[str, Any]) -> None:
+        self.attributes = attributes
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.attributes))
+
+    def __eq__(self, other: object) -> bool:
+        if self is other:
+            return True
+        if not isinstance(other, _Static) or self.attributes.keys() != other.attributes.keys():
+            return False
+        return all(_same(value, other.attributes[name]) for name, value in self.attributes.items())
+
+
+def _same(left: Any, right: Any) -> bool:
+    if left is right:
+        return True
+    try:
+        return type(left) is type(right) and (left == right) is True
+    except (TypeError, ValueError):  # containers of arrays have no plain equality
+        return False
+
+
+class Node:
+    """An immutable object that can be an argument of a jitted function.
+
+    The attributes named in `data_fields`, in this class and its bases, are traced: they can take
+    new values without a recompile. All others are compiled in.
+    """
+
+    data_fields: ClassVar[tuple[str, ...]] = ()
+    _traced: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        declared = (vars(base).get("data_fields", ()) for base in reversed(cls.__mro__))
+        cls._traced = tuple(dict.fromkeys(name for names in declared for name in names))
+        jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some attributes changed."""
+        data, static = self._flatten()
+        clone = self._unflatten(static, data)
+        vars(clone).update(changes)
+        if not changes.keys() <= set(self._traced):
+            del vars(clone)["_static"]
+        return clone
+
+    def _flatten(self) -> tuple[list[Any], _Static]:
+        attributes = vars(self)
+        # Kept, so that a cached property which fills in later does not look like another node.
+        if "_static" not in attributes:
+            attributes["_static"] = _Static(
+                {name: value for name, value in attributes.items() if name not in self._traced}
+            )
+        return [getattr(self, name) for name in self._traced], attributes["_static"]
+
+    @classmethod
+    def _unflatten(cls, static: _Static, data: Any) -> Self:
+        node = object.__new__(cls)
+        vars(node).update(static.attributes, _static=static)
+        vars(node).update(zip(cls._traced, data, strict=True))
+        return node
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in self._traced:
+            vars(self).pop("_static", None)
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_static"}

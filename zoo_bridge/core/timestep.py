@@ -1,0 +1,76 @@
+"""The record that `reset` and `step` return."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from zoo_bridge.core.node import PyTree
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class TimeStep:
+    """What the agents see and get. An axis of length A follows `env.agents`.
+
+    Attributes:
+        observation: Each agent's observation.
+        reward: float32 `[A]`, or `[A, K]` with K objectives.
+        terminated: bool `[A]`: the agent is out, by the rules of the game.
+        truncated: bool `[A]`: the agent was cut off by a limit, so bootstrap its value.
+        action_mask: Each agent's legal actions, as bools; no entry for an agent without a mask.
+            The mask of a `MultiDiscrete` is its components' masks, concatenated.
+        acting: bool `[A]`: the agent's next action counts. Default: every agent that is not out.
+        raw_reward: The game's own reward, which no wrapper changes. Default: `reward`.
+        info: Numbers about the whole game, with the same keys from `reset` and `step`.
+        agent_info: The same, with a leading A axis.
+    """
+
+    observation: dict[str, PyTree]
+    reward: Array
+    terminated: Array
+    truncated: Array
+    action_mask: dict[str, PyTree] = dataclasses.field(default_factory=dict)
+    acting: Array = None  # type: ignore[assignment]
+    raw_reward: Array = None  # type: ignore[assignment]
+    info: dict[str, PyTree] = dataclasses.field(default_factory=dict)
+    agent_info: dict[str, PyTree] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        fields = vars(self)
+        for name in ("terminated", "truncated"):
+            fields[name] = jnp.asarray(fields[name], bool)
+        if self.acting is None:
+            fields["acting"] = ~(self.terminated | self.truncated)
+        if self.raw_reward is None:
+            fields["raw_reward"] = self.reward
+        fields["acting"] = jnp.asarray(self.acting, bool)
+        for name in ("reward", "raw_reward"):
+            fields[name] = jnp.asarray(fields[name], jnp.float32)
+
+    @property
+    def done(self) -> Array:
+        """Whether the episode is over: every agent is terminated or truncated."""
+        return (self.terminated | self.truncated).all(axis=-1)
+
+    def replace(self, **changes: Any) -> "TimeStep":
+        """A copy with some fields changed."""
+        return dataclasses.replace(self, **changes)
+
+
+_FIELDS = tuple(field.name for field in dataclasses.fields(TimeStep))
+
+
+def _unflatten(_: None, values: Any) -> TimeStep:
+    # JAX rebuilds trees around placeholders, which the constructor would try to convert.
+    timestep = object.__new__(TimeStep)
+    vars(timestep).update(zip(_FIELDS, values, strict=True))
+    return timestep
+
+
+jax.tree_util.register_pytree_with_keys(
+    TimeStep,
+    lambda step: ([(jax.tree_util.GetAttrKey(name), vars(step)[name]) for name in _FIELDS], None),
+    _unflatten,
+)

@@ -1,0 +1,179 @@
+"""Base classes for wrappers, and the rule that lets them compose in any order."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple, Self
+
+import gymnasium
+import numpy as np
+from jax import Array
+
+from zoo_bridge.core.driving import DRIVEN
+from zoo_bridge.core.env import Actions, Env, State, Statistics
+from zoo_bridge.core.errors import InvalidArgumentError
+from zoo_bridge.core.node import PyTree
+from zoo_bridge.core.timestep import TimeStep
+
+
+def _seeing_one_copy(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Run `method` on the plain stack, with the batching and the resets put around it."""
+    drive = DRIVEN[method.__name__]
+
+    @functools.wraps(method)
+    def call(self: Env, *args: Any, **kwargs: Any) -> Any:
+        if self.batched or self.auto_resets:
+            return drive(self, *args, **kwargs)
+        return method(self, *args, **kwargs)
+
+    return call
+
+
+class Wrapper(Env):
+    """An environment that changes another one, `self.env`, and forwards the rest.
+
+    A wrapper is always written for one copy and one episode. Wherever `VecEnv` and `AutoReset`
+    stand in a stack, they take effect outside all other wrappers, so a stack gives the same
+    numbers with them above or below. `restart` runs the wrapper's own `reset` on top of the inner
+    `restart`; override it only to carry something over. To keep state, see `StatefulWrapper`.
+
+    Attributes:
+        changes_play: Whether the wrapper changes what agents see or what their actions mean. Set it
+            to False otherwise, and self-play accepts the wrapper outside `OpponentWrapper`.
+    """
+
+    data_fields = ("env",)
+    changes_play: ClassVar[bool] = True
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name in DRIVEN.keys() & vars(cls).keys():
+            setattr(cls, name, _seeing_one_copy(vars(cls)[name]))
+
+    def __init__(self, env: Env) -> None:
+        if not isinstance(env, Env):
+            raise InvalidArgumentError(
+                f"{type(self).__name__} wraps a zb.Env, not {env!r}. "
+                "Pass zb.make(id) or zb.wrap(upstream_env)."
+            )
+        self.env = env
+        forwarded = {
+            "agents": tuple(env.agents),
+            "teams": env.teams,
+            "name": env.name,
+            "turn_based": env.turn_based,
+            "time_limit": env.time_limit,
+            "state_space": env.state_space,
+            "render_fps": env.render_fps,
+            "upstream": env.upstream,
+            "batched": env.batched,
+            "auto_resets": env.auto_resets,
+        }
+        own = type(self).__mro__[: type(self).__mro__.index(Wrapper)]
+        for name, value in forwarded.items():
+            if name not in vars(self) and not any(name in vars(base) for base in own):
+                setattr(self, name, value)
+
+    def inner_state(self, state: State) -> State:
+        """The part of `state` that belongs to `self.env`."""
+        return state
+
+    def with_inner_state(self, state: State, inner: State) -> State:
+        """`state` with that part replaced."""
+        return inner
+
+    def observation_space(self, agent: str) -> gymnasium.Space:
+        return self.env.observation_space(agent)
+
+    def action_space(self, agent: str) -> gymnasium.Space:
+        return self.env.action_space(agent)
+
+    def reward_space(self, agent: str) -> gymnasium.Space:
+        return self.env.reward_space(agent)
+
+    @_seeing_one_copy
+    def reset(self, key: Array) -> tuple[State, TimeStep]:
+        return self.env.reset(key)
+
+    @_seeing_one_copy
+    def step(self, state: State, actions: Actions, key: Array) -> tuple[State, TimeStep]:
+        inner, timestep = self.env.step(self.inner_state(state), actions, key)
+        return self.with_inner_state(state, inner), timestep
+
+    @_seeing_one_copy
+    def restart(self, state: State, key: Array) -> tuple[State, TimeStep]:
+        restart = functools.partial(self.env.restart, self.inner_state(state))
+        return self.replace(env=self.env.replace(reset=restart)).reset(key)
+
+    @_seeing_one_copy
+    def global_state(self, state: State) -> PyTree:
+        return self.env.global_state(self.inner_state(state))
+
+    @_seeing_one_copy
+    def statistics(self, state: State) -> dict[str, PyTree]:
+        return self.env.statistics(self.inner_state(state))
+
+    @_seeing_one_copy
+    def load_statistics(self, state: State, statistics: Statistics) -> State:
+        inner = self.env.load_statistics(self.inner_state(state), statistics)
+        return self.with_inner_state(state, inner)
+
+    def with_statistics(self, statistics: Statistics, frozen: bool | None = None) -> Self:
+        return self.replace(env=self.env.with_statistics(statistics, frozen))
+
+    def with_params(self, params: PyTree) -> Self:
+        return self.replace(env=self.env.with_params(params))
+
+    def render(self, state: State) -> np.ndarray:
+        return self.env.render(self.inner_state(state))
+
+    @property
+    def can_render(self) -> bool:
+        return self.env.can_render or type(self).render is not Wrapper.render
+
+    @property
+    def unwrapped(self) -> Env:
+        return self.env.unwrapped
+
+    def plain(self) -> Env:
+        if not (self.batched or self.auto_resets):
+            return self
+        return self.replace(env=self.env.plain(), batched=False, auto_resets=False)
+
+    @property
+    def outdated(self) -> bool:
+        return self.env.outdated
+
+    def refreshed(self, state: State = None) -> Self:
+        inner = self.env.refreshed(None if state is None else self.inner_state(state))
+        return self if inner is self.env else self.replace(env=inner)
+
+    def annotate(self, info: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        return self.env.annotate(info)
+
+    def fault(self, info: Mapping[str, Any]) -> Exception | None:
+        return self.env.fault(info)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}{self.env!r}>"
+
+
+class WrapperState(NamedTuple):
+    """The state of a `StatefulWrapper`: the inner environment's, and its own."""
+
+    inner: State
+    own: PyTree
+
+
+class StatefulWrapper(Wrapper):
+    """A wrapper whose `reset` and `step` return a `WrapperState`."""
+
+    def inner_state(self, state: WrapperState) -> State:
+        return state.inner
+
+    def with_inner_state(self, state: WrapperState, inner: State) -> WrapperState:
+        return state._replace(inner=inner)
+
+
+def layers(env: Env) -> list[Env]:
+    """The stack from its outermost wrapper down to the game."""
+    return [env, *layers(env.env)] if isinstance(env, Wrapper) else [env]

@@ -1,0 +1,114 @@
+"""Policies that are one function."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Discrete
+from jax import Array
+
+from zoo_bridge.core.errors import InvalidArgumentError
+from zoo_bridge.core.masks import component_sizes, random_legal_action, split_mask
+from zoo_bridge.core.node import PyTree
+from zoo_bridge.core.spaces import random_member
+from zoo_bridge.policies.base import Policy
+
+
+class JaxPolicy(Policy):
+    """A policy from a pure function: a Flax or Equinox network, a table or a script.
+
+    Args:
+        apply: `apply(params, observation, mask, key) -> action`, for one agent. With `memory`, it
+            is `apply(params, memory, observation, mask, key) -> (memory, action)`. Policies that
+            share one function object share compiled code.
+        params: Any pytree. Its arrays and floats are copied as weights. Other leaves, such as the
+            activation of an Equinox module, count as architecture.
+        memory: The memory at the start of an episode, for a recurrent policy.
+        probabilities: `probabilities(params, observation, mask) -> [actions]`, for exact
+            exploitability. With `memory`, that comes after `params` here too.
+    """
+
+    data_fields = ("weights", "memory")
+
+    def __init__(
+        self,
+        apply: Callable[..., Any],
+        params: PyTree = None,
+        *,
+        memory: PyTree = None,
+        probabilities: Callable[..., Array] | None = None,
+    ) -> None:
+        if not callable(apply):
+            raise InvalidArgumentError(
+                f"JaxPolicy takes a function apply(params, observation, mask, key), not {apply!r}."
+            )
+        leaves, self._structure = jax.tree.flatten(params)
+        self.apply = apply
+        self.weights = [jnp.array(leaf) for leaf in leaves if _is_weight(leaf)]
+        self.memory = jax.tree.map(lambda leaf: jnp.array(np.asarray(leaf)), memory)
+        self._constants = tuple(None if _is_weight(leaf) else leaf for leaf in leaves)
+        self._probabilities = probabilities
+
+    @property
+    def params(self) -> PyTree:
+        weights = iter(self.weights)
+        leaves = [next(weights) if leaf is None else leaf for leaf in self._constants]
+        return jax.tree.unflatten(self._structure, leaves)
+
+    def initial_memory(self) -> PyTree:
+        return () if self.memory is None else self.memory
+
+    def step(
+        self, memory: PyTree, observation: PyTree, mask: Array | None, key: Array
+    ) -> tuple[PyTree, PyTree]:
+        if self.memory is None:
+            return memory, self.apply(self.params, observation, mask, key)
+        return self.apply(self.params, memory, observation, mask, key)
+
+    def probabilities(self, memory: PyTree, observation: PyTree, mask: Array | None) -> Array:
+        if self._probabilities is None:
+            return super().probabilities(memory, observation, mask)
+        remembered = () if self.memory is None else (memory,)
+        return self._probabilities(self.params, *remembered, observation, mask)
+
+
+def _is_weight(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.number | np.bool_ | float | int)
+
+
+class RandomPolicy(Policy):
+    """Uniform over the legal actions. Outside a pool, it needs a mask or the `action_space`."""
+
+    def __init__(self, action_space: Space | None = None) -> None:
+        self.action_space = action_space
+
+    def step(
+        self, memory: PyTree, observation: PyTree, mask: Array | None, key: Array
+    ) -> tuple[PyTree, PyTree]:
+        space = self._space(mask)
+        if mask is None:
+            return memory, random_member(space, key)
+        return memory, random_legal_action(space, mask, key)
+
+    def probabilities(self, memory: PyTree, observation: PyTree, mask: Array | None) -> Array:
+        space = self._space(mask)
+        if not (sizes := component_sizes(space)):
+            return super().probabilities(memory, observation, mask)
+        legal = jnp.ones(sum(sizes)) if mask is None else jnp.asarray(mask, float)
+        return jnp.concatenate([part / part.sum() for part in split_mask(space, legal)])
+
+    def fitted(self, observation_space: Space, action_space: Space) -> "RandomPolicy":
+        return RandomPolicy(action_space)
+
+    def _space(self, mask: Array | None) -> Space:
+        if self.action_space is not None:
+            return self.action_space
+        if mask is None:
+            raise InvalidArgumentError(
+                "Without a mask, RandomPolicy needs to know the actions. "
+                "Use RandomPolicy(action_space), or add it to a Population."
+            )
+        return Discrete(len(mask))

@@ -1,0 +1,1 @@
+"""One module for each foreign suite, and the registry of ids."""

@@ -1,0 +1,131 @@
+"""Finds the suite for an id or an upstream object. A suite is imported when it is first needed.
+
+A suite is a module, or any object, with three functions:
+
+- `env_ids() -> list[str]`: its ids, without the suite's prefix;
+- `make(name, **options) -> Env`. If it declares `max_cycles`, it is given that option too, and
+  sets the game's own limit so that it does not cut an episode off sooner;
+- `wrap(upstream) -> Env | None`: None for an object that is not one of its environments.
+"""
+
+import importlib
+import importlib.metadata
+import inspect
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from zoo_bridge.core import Env
+from zoo_bridge.core.errors import (
+    InvalidArgumentError,
+    MissingExtraError,
+    import_extra,
+    unknown_id,
+    whole_number,
+)
+from zoo_bridge.wrappers import TimeLimit
+
+ENTRY_POINT_GROUP = "zoo_bridge.suites"
+
+
+class _Suite(NamedTuple):
+    module: str
+    package: str | None = None  # what it imports, which is also the name of its extra
+
+
+_SUITES = {
+    "zoo": _Suite("zoo_bridge.games"),
+    "jaxmarl": _Suite("zoo_bridge.suites.jaxmarl", "jaxmarl"),
+    "pgx": _Suite("zoo_bridge.suites.pgx", "pgx"),
+    "jumanji": _Suite("zoo_bridge.suites.jumanji", "jumanji"),
+    "gymnax": _Suite("zoo_bridge.suites.gymnax", "gymnax"),
+    "crazyrl": _Suite("zoo_bridge.suites.crazyrl"),
+}
+
+
+def _plugins() -> dict[str, importlib.metadata.EntryPoint]:
+    found = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
+    return {entry.name: entry for entry in found if entry.name not in _SUITES}
+
+
+def _load(suite: str) -> Any:
+    if suite in _SUITES:
+        module, package = _SUITES[suite]
+        if package is None:
+            return importlib.import_module(module)
+        return import_extra(module, package, f"The suite {suite!r}")
+    plugins = _plugins()
+    if suite not in plugins:
+        raise unknown_id("suite", suite, [*_SUITES, *plugins])
+    return plugins[suite].load()
+
+
+def env_ids(suite: str | None = None) -> list[str]:
+    """The ids that `make` takes: those of one suite, or of every suite that is installed."""
+    if suite is not None:
+        return [f"{suite}/{name}" for name in _load(suite).env_ids()]
+    ids = []
+    for name in [*_SUITES, *_plugins()]:
+        try:
+            ids += env_ids(name)
+        except MissingExtraError:
+            continue
+    return ids
+
+
+def make(env_id: str, /, *, max_cycles: int | None = None, **options: Any) -> Env:
+    """Build the game `"<suite>/<the suite's own id>"`.
+
+    Args:
+        env_id: One of `env_ids()`.
+        max_cycles: Truncate an episode after exactly this many steps.
+        **options: The game's own options. Each either takes effect or is refused.
+    """
+    if not isinstance(env_id, str):
+        raise InvalidArgumentError(
+            f"make takes an id such as 'pgx/tic_tac_toe', not {env_id!r}. "
+            "For an environment object, use zb.wrap."
+        )
+    suite_name, _, name = env_id.partition("/")
+    if suite_name not in _SUITES and suite_name not in _plugins():
+        raise unknown_id("environment", env_id, env_ids())
+    suite = _load(suite_name)
+    if name not in suite.env_ids():
+        raise unknown_id("environment", env_id, env_ids(suite_name))
+    if max_cycles is not None:
+        max_cycles = whole_number("max_cycles", max_cycles)
+        if "max_cycles" in inspect.signature(suite.make).parameters:
+            options["max_cycles"] = max_cycles
+    env: Env = suite.make(name, **options).replace(name=env_id)
+    if max_cycles is None or env.time_limit == max_cycles:
+        return env
+    return TimeLimit(env, max_cycles)
+
+
+def _suites_in_use() -> Iterator[Any]:
+    # Plugins come first: their games may subclass a suite's, and they know them better.
+    for entry in _plugins().values():
+        yield entry.load()
+    for name, suite in _SUITES.items():
+        # An object cannot come from a package that was never imported.
+        if suite.package is None or suite.package in sys.modules:
+            yield _load(name)
+
+
+def wrap(upstream: Any) -> Env:
+    """The `Env` for an environment object of any supported suite, subclasses included."""
+    if isinstance(upstream, Env):
+        return upstream
+    for suite in _suites_in_use():
+        env: Env | None = suite.wrap(upstream)
+        if env is not None:
+            return env
+    raise InvalidArgumentError(
+        f"{upstream!r} is not an environment of a known suite ({', '.join(_SUITES)}). "
+        "Pass an instance of one, an id, or your own subclass of zb.Env."
+    )
+
+
+def as_env(env: Any) -> Env:
+    """An id, an `Env` or an upstream object as an `Env`."""
+    return make(env) if isinstance(env, str) else wrap(env)
