@@ -3,17 +3,48 @@
 import contextlib
 import inspect
 import io
-from collections.abc import Callable, Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from zoo_bridge.core.errors import InvalidArgumentError
+from zoo_bridge.core.errors import InvalidArgumentError, ZooBridgeError
 
 
 @contextlib.contextmanager
 def silenced() -> Iterator[None]:
     """Drop what is printed inside the block. Warnings and errors still show."""
-    with contextlib.redirect_stdout(io.StringIO()):
+    streams = {
+        name: getattr(sys, name) for name in ("stdout", "stderr", "__stdout__", "__stderr__")
+    }
+    sink = io.StringIO()
+    # Some packages point the streams back at the original ones while they are imported.
+    vars(sys).update(stdout=sink, __stdout__=sink, __stderr__=sys.stderr)
+    try:
         yield
+    finally:
+        vars(sys).update(streams)
+
+
+@contextlib.contextmanager
+def building(game: str, options: Mapping[str, Any]) -> Iterator[None]:
+    """A silenced block in which a suite's complaint about `options` becomes an error of ours."""
+    try:
+        with silenced():
+            yield
+    except (
+        ArithmeticError,
+        AssertionError,
+        AttributeError,
+        LookupError,
+        TypeError,
+        ValueError,
+    ) as error:
+        if isinstance(error, ZooBridgeError) or not options:
+            raise
+        raise InvalidArgumentError(
+            f"{game} cannot be built with {dict(options)}: {error!r}. Check these values against "
+            "the suite's own documentation."
+        ) from error
 
 
 def keyword_names(function: Callable[..., Any]) -> list[str]:

@@ -1,0 +1,128 @@
+"""A Pgx game as an `Env`."""
+
+import warnings
+
+import gymnasium
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pgx
+from jax import Array
+
+from zoo_bridge.core import Env, TimeStep
+from zoo_bridge.core.batching import select, strongly_typed
+from zoo_bridge.core.env import Actions, State
+from zoo_bridge.suites._foreign import box
+from zoo_bridge.suites.pgx import drawing, quirks
+
+
+def _overrides(upstream: pgx.Env, *methods: str) -> bool:
+    """Whether any of these methods comes from outside Pgx."""
+    modules = (getattr(getattr(upstream, name), "__module__", "") for name in methods)
+    return not all(module.startswith("pgx.") for module in modules)
+
+
+class PgxEnv(Env):
+    """Agent `player_i` is Pgx's player id i. Who moves first is drawn at each reset.
+
+    The state is Pgx's own, with None for the fields that the next step does not read.
+    """
+
+    render_fps = 4
+
+    def __init__(self, upstream: pgx.Env, max_cycles: int | None = None) -> None:
+        self.upstream = upstream
+        self.name = f"pgx/{upstream.id}"
+        self.turn_based = upstream.num_players > 1
+        self.agents = ("agent_0",)
+        if self.turn_based:
+            self.agents = tuple(f"player_{index}" for index in range(upstream.num_players))
+            alone = {agent: (agent,) for agent in self.agents}
+            self.teams = quirks.PARTNERSHIPS.get(upstream.id, alone)
+
+        stock = not _overrides(upstream, "init", "step", "observe", "_init", "_step", "_observe")
+        modules = {base.__module__ for base in type(upstream).__mro__} - {"pgx.core"}
+        derived = any(module.startswith("pgx.") for module in modules)
+        # A game that was written from scratch shares none of the quirks of a namesake.
+        self._game = upstream.id if derived else ""
+        self._cap = quirks.MOVE_CAPS.get(self._game)
+        if self._cap is not None:
+            self.time_limit = max_cycles or self._cap.steps
+        elif stock:
+            self.time_limit = quirks.longest_game(upstream)
+
+        first = jax.eval_shape(upstream.init, jax.random.key(0))
+        unread = ["observation", "rewards", "truncated", *([] if self._cap else ["_step_count"])]
+        self._unread = {name: getattr(first, name) for name in unread if stock}
+        self._can_draw = drawing.can_draw(first)
+        low, high = quirks.observation_bounds(self._game if stock else "", self.time_limit)
+        self._observations = box(low, high, first.observation.shape, first.observation.dtype)
+        self._actions = gymnasium.spaces.Discrete(first.legal_action_mask.shape[0])
+
+    def observation_space(self, agent: str) -> gymnasium.Space:
+        return self._observations
+
+    def action_space(self, agent: str) -> gymnasium.Space:
+        return self._actions
+
+    def reset(self, key: Array) -> tuple[State, TimeStep]:
+        return self._emit(self.upstream.init(key))
+
+    def step(self, state: State, actions: Actions, key: Array) -> tuple[State, TimeStep]:
+        state = self._whole(state)
+        action = jnp.asarray(actions[self.agents[0]], jnp.int32)
+        for player, agent in enumerate(self.agents[1:], start=1):
+            chosen = jnp.asarray(actions[agent], jnp.int32)
+            action = jnp.where(state.current_player == player, chosen, action)
+        if self._cap is None:
+            return self._emit(self.upstream.step(state, action, key))
+        # Pgx never sees its cap reached, so whatever it ends has ended by the rules.
+        moves = state._step_count
+        state = self._cap.with_clock(state, moves % (self._cap.steps - 1))
+        return self._emit(self._cap.with_clock(self.upstream.step(state, action, key), moves + 1))
+
+    @property
+    def can_render(self) -> bool:
+        return self._can_draw
+
+    def render(self, state: State) -> np.ndarray:
+        if not self._can_draw:
+            return super().render(state)
+        state = self._whole(jax.tree.map(jnp.asarray, state))
+        if self._unread and not self.turn_based:
+            state = state.replace(observation=self.upstream.observe(state))
+        return drawing.draw(state)
+
+    def _whole(self, state: State) -> State:
+        return state.replace(**jax.tree.map(jnp.zeros_like, self._unread))
+
+    def _view(self, state: State, player: Array) -> Array:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"\[Pgx\] `player_id`", DeprecationWarning)
+            view = self.upstream.observe(quirks.seen_by(self._game, state, player), player)
+        if _overrides(self.upstream, "init", "step"):  # which may change what the mover sees
+            return select(state.current_player == player, state.observation, view)
+        return view
+
+    def _emit(self, state: State) -> tuple[State, TimeStep]:
+        count = len(self.agents)
+        to_move = jnp.arange(count) == state.current_player
+        cut_off = state.truncated
+        if self._cap is not None:
+            cut_off |= state._step_count >= self.time_limit
+        views = [state.observation]
+        if self.turn_based:
+            views = [self._view(state, jnp.int32(player)) for player in range(count)]
+        timestep = TimeStep(
+            observation=dict(zip(self.agents, views, strict=True)),
+            reward=jnp.reshape(state.rewards, count),
+            terminated=jnp.full(count, state.terminated),
+            truncated=jnp.full(count, cut_off & ~state.terminated),
+            # The mover's mask can show its hand. A waiting player may send anything: it is ignored.
+            action_mask={
+                agent: state.legal_action_mask | ~to_move[player]
+                for player, agent in enumerate(self.agents)
+            },
+            acting=to_move & ~(state.terminated | cut_off),
+        )
+        return strongly_typed((state.replace(**dict.fromkeys(self._unread)), timestep))
