@@ -1,0 +1,133 @@
+"""MPE: particles that move, collide and talk."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+from jax import Array
+from jaxmarl import environments
+
+from zoo_bridge.core.env import Actions, State
+from zoo_bridge.core.errors import whole_number
+from zoo_bridge.core.spaces import placeholder
+from zoo_bridge.suites._foreign import figure_to_rgb, keyword_names, offscreen_figure, to_gymnasium
+from zoo_bridge.suites.jaxmarl.base import Family, Transition
+from zoo_bridge.suites.jaxmarl.options import check_choice, construct, translated
+
+# What a scenario passes on to the base class, which ignores any other keyword.
+_PHYSICS = (
+    *("max_steps", "dt", "damping", "contact_force", "contact_margin", "u_noise", "c_noise"),
+    *("mass", "rad", "collide", "accel", "max_speed", "moveable", "silent"),
+)
+_CHASE = ("rad", "collide", "accel", "max_speed")
+_TALK = ("rad", "collide", "moveable", "silent")
+
+# Each scenario, and the physics that it sets itself.
+_SCENARIOS = {
+    "MPE_simple_v3": (environments.SimpleMPE, ()),
+    "MPE_simple_adversary_v3": (environments.SimpleAdversaryMPE, ("rad", "collide")),
+    "MPE_simple_crypto_v3": (environments.SimpleCryptoMPE, _TALK),
+    "MPE_simple_push_v3": (environments.SimplePushMPE, ("rad", "collide")),
+    "MPE_simple_reference_v3": (environments.SimpleReferenceMPE, ("collide", "silent")),
+    "MPE_simple_speaker_listener_v4": (environments.SimpleSpeakerListenerMPE, _TALK),
+    "MPE_simple_spread_v3": (environments.SimpleSpreadMPE, ("rad", "collide")),
+    "MPE_simple_tag_v3": (environments.SimpleTagMPE, _CHASE),
+    "MPE_simple_world_comm_v3": (environments.SimpleWorldCommMPE, (*_CHASE, "silent")),
+    "MPE_simple_facmac_v1": (environments.SimpleFacmacMPE, _CHASE),
+    "MPE_simple_facmac_3a_v1": (environments.SimpleFacmacMPE, _CHASE),
+    "MPE_simple_facmac_6a_v1": (environments.SimpleFacmacMPE, _CHASE),
+    "MPE_simple_facmac_9a_v1": (environments.SimpleFacmacMPE, _CHASE),
+}
+
+# Upstream builds these with functions that take no option, not even a time limit.
+_PRESETS = {
+    f"MPE_simple_facmac_{3 * prey}a_v1": {
+        "num_good_agents": prey,
+        "num_adversaries": 3 * prey,
+        "num_landmarks": 2 * prey,
+        "score_function": "min",
+    }
+    for prey in (1, 2, 3)
+}
+
+# mpe2's counts, and the options of JaxMARL that each one sets.
+_MPE2_COUNTS = {
+    "MPE_simple_spread_v3": {"N": ("num_agents", "num_landmarks")},
+    "MPE_simple_adversary_v3": {"N": ("num_good_agents", "num_obs")},
+    "MPE_simple_tag_v3": {"num_good": ("num_good_agents",), "num_obstacles": ("num_obs",)},
+    "MPE_simple_world_comm_v3": {"num_good": ("num_good_agents",), "num_obstacles": ("num_obs",)},
+}
+
+
+class Mpe(Family):
+    """Always ends by its time limit. The global state is all observations in a row."""
+
+    games: ClassVar = {name: scenario for name, (scenario, _) in _SCENARIOS.items()}
+    upstream_types = (environments.SimpleMPE,)
+
+    def __init__(self, upstream: Any) -> None:
+        super().__init__(upstream)
+        self.time_limit = int(upstream.max_steps) + 1
+        prey = tuple(getattr(upstream, "good_agents", ()))
+        hunters = tuple(agent for agent in self.agents if agent not in prey)
+        if prey and hunters and set(prey) <= set(self.agents):
+            self.teams = {"adversary": hunters, "agent": prey}
+
+    @classmethod
+    def build(cls, name: str, max_cycles: int | None, options: dict[str, Any]) -> Any:
+        scenario, fixed = _SCENARIOS[name]
+        counts = _MPE2_COUNTS.get(name, {})
+        accepted = [*keyword_names(scenario), *(n for n in _PHYSICS if n not in fixed), *counts]
+        for alias in counts.keys() & options.keys():
+            count = whole_number(alias, options.pop(alias), minimum=int(alias != "num_obstacles"))
+            options = translated(options, alias, dict.fromkeys(counts[alias], count))
+        if "action_type" in accepted:
+            accepted.append("continuous_actions")
+            check_choice(options, "action_type", ["Discrete", "Continuous"])
+            check_choice(options, "continuous_actions", [False, True])
+            if "continuous_actions" in options:
+                kind = "Continuous" if options.pop("continuous_actions") else "Discrete"
+                options = translated(options, "continuous_actions", {"action_type": kind})
+        if max_cycles is not None:
+            options = translated(options, "max_cycles", {"max_steps": max_cycles - 1})
+        check_choice(options, "score_function", ["sum", "min"])
+        return construct(name, scenario, _PRESETS.get(name, {}) | options, accepted)
+
+    def global_state(self, state: State) -> Array:
+        return self._concatenated(self.upstream.get_obs(state))
+
+    def render(self, state: State) -> np.ndarray:
+        # Upstream's visualizer prints, and opens its figure through pyplot.
+        from matplotlib.patches import Circle
+
+        game, positions = self.upstream, np.asarray(state.p_pos)
+        figure = offscreen_figure(figsize=(5, 5), dpi=100)
+        axes = figure.add_axes((0, 0, 1, 1))
+        reach = max(1.5, 1.1 * float(np.abs(positions).max()))
+        axes.set(xlim=(-reach, reach), ylim=(-reach, reach))
+        axes.set_axis_off()
+        entities = list(zip(positions, np.asarray(game.rad), game.colour, strict=False))
+        for position, radius, colour in reversed(entities):  # agents on top of landmarks
+            axes.add_patch(Circle(position, radius, color=np.asarray(colour) / 255, alpha=0.8))
+        messages = [
+            f"{agent} says {np.argmax(message)}"
+            for agent, message in zip(game.agents, np.asarray(state.c), strict=True)
+            if message.any()
+        ]
+        figure.text(0.02, 0.98, "\n".join([f"Step {int(state.step)}", *messages]), va="top")
+        return figure_to_rgb(figure)
+
+    def _agent_names(self) -> tuple[str, ...]:
+        # FACMAC lists its prey as agents, but moves them by script whatever they choose.
+        scripted = isinstance(self.upstream, environments.SimpleFacmacMPE)
+        return tuple(self.upstream.adversaries if scripted else self.upstream.agents)
+
+    def _step(self, key: Array, state: State, actions: Actions) -> Transition:
+        game = self.upstream
+        everyone: Mapping[str, Any] = {
+            agent: actions[agent]
+            if agent in actions
+            else placeholder(to_gymnasium(game.action_space(agent)))
+            for agent in game.agents
+        }
+        return super()._step(key, state, everyone)
