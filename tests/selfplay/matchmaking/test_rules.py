@@ -1,0 +1,151 @@
+import numpy as np
+import pytest
+from scipy import integrate, stats
+from scipy.special import softmax
+
+from tests.selfplay.matchmaking.specs import play, spec_of
+from zoo_bridge.core import ZooBridgeError
+from zoo_bridge.policies.policy_info import BanditPolicyType
+from zoo_bridge.selfplay import matchmaking as mm
+from zoo_bridge.selfplay.matchmaking.estimates import chance_of_highest
+
+WIN_RATES = {"a": 0.9, "b": 0.2, "c": 0.5}
+
+
+def shares(matchmaker, ids="abc", **meta_data):
+    return np.array(list(matchmaker.mixture(spec_of(ids, **meta_data)).values()))
+
+
+def report(matchmaker, ids="abc"):
+    return matchmaker.choose(spec_of(ids), np.random.default_rng(0))[1]
+
+
+def test_rules_that_ignore_results():
+    assert shares(mm.Fixed(), prob_list=[0.25, 0.75, 0]).tolist() == [0.25, 0.75, 0]
+    assert shares(mm.Fixed()) == pytest.approx([1 / 3] * 3)
+    assert shares(mm.Uniform(), prob_list=[1, 0, 0]) == pytest.approx([1 / 3] * 3)
+    assert shares(mm.Window(), "abcdefghijkl") == pytest.approx([0, 0, *[0.05] * 9, 0.55])
+    assert shares(mm.Window(), "ab") == pytest.approx([0.25, 0.75])
+
+
+@pytest.mark.parametrize(
+    ("name", "weights"),
+    [("pfsp_hard", [0.01, 0.64, 0.25, 0.25]), ("pfsp_even", [0.09, 0.16, 0.25, 0.25])],
+)
+def test_pfsp(name, weights):
+    assert shares(play(mm.make_matchmaker(name), WIN_RATES), "abcd") == pytest.approx(
+        np.array(weights) / sum(weights)
+    )
+    assert shares(play(mm.make_matchmaker(name), {"a": 1, "b": 1}), "ab").tolist() == [0.5, 0.5]
+
+
+def test_quality_falls_with_wins_and_a_newcomer_starts_at_the_top():
+    matchmaker = mm.Quality()
+    shares(matchmaker, "ab")
+    matchmaker.record(["a"] * 30 + ["b"] * 12, [1] * 40 + [0.5, 0])
+    first = shares(matchmaker)
+    assert first == pytest.approx(softmax([-0.3, -0.1, -0.1]))
+    matchmaker.record(["a"], [1])
+    assert shares(matchmaker) == pytest.approx(softmax([-0.3 - 0.01 / (3 * first[0]), -0.1, -0.1]))
+
+
+def test_win_rates_decay_with_each_game():
+    scores = np.random.default_rng(0).choice([0, 0.5, 1], 300)
+    matchmaker = mm.Uniform()
+    matchmaker.record(["a", "b"] * 150, scores)
+    expected = np.average(scores[::2], weights=0.99 ** np.arange(150)[::-1])
+    assert matchmaker.win_rate("a") == pytest.approx(expected)
+
+
+def test_the_rating_climbs_a_ladder_of_snapshots():
+    matchmaker, rung = mm.Uniform(), 400 * np.log10(3)
+    assert matchmaker.rating == 0
+    for count in (1, 2, 3):
+        shares(matchmaker, "abc"[:count])
+        matchmaker.record(["abc"[count - 1]] * 8000, [0.75] * 8000)
+        assert matchmaker.rating == pytest.approx(count * rung, abs=2)
+    shares(matchmaker, "d")
+    matchmaker.record(["a"] * 100, [1] * 100)
+    assert matchmaker.rating == pytest.approx(3 * rung, abs=2)
+
+
+def test_a_renewed_opponent_has_the_learners_rating():
+    matchmaker = play(mm.Uniform(), {"latest": 0.75}, 1000)
+    reached = matchmaker.rating
+    matchmaker.renew("latest")
+    matchmaker.record(["latest"] * 1000, [0.5] * 1000)
+    assert matchmaker.rating == pytest.approx(reached)
+
+
+def test_bandit_formulas():
+    losses = report(play(mm.UCB(), WIN_RATES, 500)).predicted_rewards_mean
+    assert losses == pytest.approx([0.1, 0.8, 0.5], abs=0.02)
+
+    def after_play(matchmaker):
+        return shares(play(matchmaker, WIN_RATES, 500))
+
+    assert after_play(mm.EpsilonGreedy(0.3)) == pytest.approx([0.1, 0.8, 0.1])
+    assert after_play(mm.Boltzmann(0.5)) == pytest.approx(softmax(losses / 0.5), abs=1e-6)
+    a, _, c = 1 / (3 + 10 * (losses[1] - losses))
+    assert after_play(mm.Falcon(10)) == pytest.approx([a, 1 - a - c, c], abs=1e-6)
+    assert after_play(mm.UCB()).tolist() == [0, 1, 0]
+    assert shares(play(mm.UCB(), WIN_RATES, 500), "abcde").tolist() == [0, 0, 0, 0.5, 0.5]
+
+
+def test_thompsons_distribution_is_the_integral():
+    mean, deviation = np.array([0.5, 0.52, 0.521, 0.3]), np.array([0.3, 0.001, 0.002, 0.1])
+
+    def chance(arm):
+        def others_lower(z):
+            below = stats.norm.cdf(mean[arm] + deviation[arm] * z, mean, deviation)
+            return stats.norm.pdf(z) * np.delete(below, arm).prod()
+
+        bends = np.clip((np.array([0.51, 0.52, 0.53]) - mean[arm]) / deviation[arm], -8, 8)
+        return integrate.quad(others_lower, -9, 9, points=bends)[0]
+
+    expected = [chance(arm) for arm in range(4)]
+    assert chance_of_highest(mean, deviation) == pytest.approx(expected, abs=1e-7)
+
+
+def test_bandits_report_what_they_maximised():
+    rng, spec = np.random.default_rng(0), spec_of("abc")
+    for matchmaker, field in [
+        (mm.UCB(), "predicted_rewards_optimistic"),
+        (mm.Thompson(5), "predicted_rewards_sampled"),
+    ]:
+        play(matchmaker, WIN_RATES)
+        for _ in range(20):
+            chosen, info = matchmaker.choose(spec, rng)
+            assert chosen == "abc"[getattr(info, field).argmax()]
+    for matchmaker, kind in [
+        (mm.EpsilonGreedy(0), BanditPolicyType.GREEDY),
+        (mm.EpsilonGreedy(1), BanditPolicyType.UNIFORM),
+        (mm.Boltzmann(), BanditPolicyType.BOLTZMANN),
+        (mm.Falcon(), BanditPolicyType.FALCON),
+    ]:
+        assert report(matchmaker).bandit_policy_type.tolist() == [kind]
+
+
+def test_the_linear_model_informs_a_newcomers_estimate():
+    # The loss falls with age along a line that reaches 0.8 at the newcomer.
+    win_rates = {name: 0.2 + 0.3 * np.log1p(8 - index) for index, name in enumerate("abcdefgh")}
+    plain, linear = (
+        report(play(mm.UCB(linear=linear), win_rates, 200), "abcdefghi") for linear in (False, True)
+    )
+    assert plain.predicted_rewards_mean[-1] == 0.5
+    assert linear.predicted_rewards_mean[-1] == pytest.approx(0.8, abs=0.12)
+    assert linear.chosen_arm_features[0] == 0
+
+
+def test_bad_settings_are_refused():
+    for build in (
+        lambda: mm.make_matchmaker("pfsp"),
+        lambda: mm.make_matchmaker(mm.UCB),
+        lambda: mm.PFSP("soft"),
+        lambda: mm.Window(size=0),
+        lambda: mm.EpsilonGreedy(1.5),
+        lambda: mm.Boltzmann(0),
+        lambda: mm.Uniform(decay=float("nan")),
+    ):
+        with pytest.raises(ZooBridgeError):
+            build()

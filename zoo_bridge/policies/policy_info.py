@@ -1,0 +1,197 @@
+"""What a bandit policy reports about a choice. All of it works under `jit` and `vmap`."""
+
+import enum
+from collections.abc import Collection
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from jax import Array
+from jax.typing import ArrayLike
+
+from zoo_bridge.core.errors import InvalidArgumentError, unknown_id
+from zoo_bridge.core.node import PyTree
+
+__all__ = [
+    "BanditPolicyType",
+    "InfoFields",
+    "PerArmPolicyInfo",
+    "PolicyInfo",
+    "bandit_policy_uniform_mask",
+    "create_bandit_policy_type_space",
+    "create_chosen_arm_features_info_space",
+    "has_bandit_policy_type",
+    "has_chosen_arm_features",
+    "populate_policy_info",
+    "set_bandit_policy_type",
+]
+
+
+class BanditPolicyType(enum.IntEnum):
+    """The kind of rule that made a choice."""
+
+    UNKNOWN = 0
+    GREEDY = 1
+    UNIFORM = 2
+    BOLTZMANN = 3
+    FALCON = 4
+
+
+class InfoFields:
+    """The names of the fields that can be asked for."""
+
+    LOG_PROBABILITY = "log_probability"
+    PREDICTED_REWARDS_MEAN = "predicted_rewards_mean"
+    MULTIOBJECTIVE_SCALARIZED_PREDICTED_REWARDS_MEAN = (
+        "multiobjective_scalarized_predicted_rewards_mean"
+    )
+    PREDICTED_REWARDS_OPTIMISTIC = "predicted_rewards_optimistic"
+    PREDICTED_REWARDS_SAMPLED = "predicted_rewards_sampled"
+    BANDIT_POLICY_TYPE = "bandit_policy_type"
+    CHOSEN_ARM_FEATURES = "chosen_arm_features"
+
+
+class PolicyInfo(NamedTuple):
+    """A report on a choice. A field that was not asked for is `()`."""
+
+    log_probability: Any = ()
+    predicted_rewards_mean: Any = ()
+    multiobjective_scalarized_predicted_rewards_mean: Any = ()
+    predicted_rewards_optimistic: Any = ()
+    predicted_rewards_sampled: Any = ()
+    bandit_policy_type: Any = ()
+
+
+class PerArmPolicyInfo(NamedTuple):
+    """`PolicyInfo`, and the features of the arm that was chosen."""
+
+    log_probability: Any = ()
+    predicted_rewards_mean: Any = ()
+    multiobjective_scalarized_predicted_rewards_mean: Any = ()
+    predicted_rewards_optimistic: Any = ()
+    predicted_rewards_sampled: Any = ()
+    bandit_policy_type: Any = ()
+    chosen_arm_features: Any = ()
+
+
+_Info = TypeVar("_Info", bound=PolicyInfo | PerArmPolicyInfo)
+
+
+def populate_policy_info(
+    arm_observations: PyTree,
+    chosen_actions: ArrayLike,
+    rewards_for_argmax: ArrayLike,
+    est_rewards: ArrayLike,
+    emit_policy_info: Collection[str],
+    accepts_per_arm_features: bool,
+    *,
+    log_probability: ArrayLike | None = None,
+) -> PolicyInfo | PerArmPolicyInfo:
+    """The report on a choice, or on a batch of them, with the requested fields filled.
+
+    Args:
+        arm_observations: Per-arm features, each leaf `[..., arms, *feature]`; unused without them.
+        chosen_actions: The chosen arms, `[...]`.
+        rewards_for_argmax: The values that were maximised, `[..., arms]`. They fill the
+            optimistic, the sampled and the scalarised field.
+        est_rewards: The estimates, which fill `predicted_rewards_mean`.
+        emit_policy_info: Names from `InfoFields`.
+        accepts_per_arm_features: Whether to return a `PerArmPolicyInfo`.
+        log_probability: That of each choice. Without it, the field stays empty.
+
+    The policy type, of shape `[..., 1]`, is GREEDY, since the choice maximised something.
+    """
+    if isinstance(emit_policy_info, str):
+        emit_policy_info = (emit_policy_info,)
+    for name in emit_policy_info:
+        if name not in PerArmPolicyInfo._fields:
+            raise unknown_id("policy info field", name, PerArmPolicyInfo._fields)
+    chosen = jnp.asarray(chosen_actions)
+    available = PolicyInfo(
+        log_probability=() if log_probability is None else log_probability,
+        predicted_rewards_mean=est_rewards,
+        multiobjective_scalarized_predicted_rewards_mean=rewards_for_argmax,
+        predicted_rewards_optimistic=rewards_for_argmax,
+        predicted_rewards_sampled=rewards_for_argmax,
+        bandit_policy_type=jnp.full((*chosen.shape, 1), BanditPolicyType.GREEDY.value, jnp.int32),
+    )
+    fields = {key: value for key, value in available._asdict().items() if key in emit_policy_info}
+    if not accepts_per_arm_features:
+        return PolicyInfo(**fields)
+
+    def of_chosen_arm(features: ArrayLike) -> Array:
+        features = jnp.asarray(features)
+        if features.ndim <= chosen.ndim or features.shape[: chosen.ndim] != chosen.shape:
+            raise InvalidArgumentError(
+                f"Per-arm features need the choices' shape {chosen.shape} and then an arm axis, "
+                f"not the shape {features.shape}."
+            )
+        index = chosen.reshape(chosen.shape + (1,) * (features.ndim - chosen.ndim))
+        return jnp.take_along_axis(features, index, axis=chosen.ndim).squeeze(chosen.ndim)
+
+    return PerArmPolicyInfo(
+        **fields, chosen_arm_features=jax.tree.map(of_chosen_arm, arm_observations)
+    )
+
+
+def _has(info: object, field: str, check_for_tensor: bool) -> bool:
+    value = getattr(info, field, None)
+    return value is not None and (not check_for_tensor or bool(jax.tree.leaves(value)))
+
+
+def has_bandit_policy_type(info: object, check_for_tensor: bool = False) -> bool:
+    """Whether `info` has that field; with `check_for_tensor`, whether it is filled too."""
+    return _has(info, InfoFields.BANDIT_POLICY_TYPE, check_for_tensor)
+
+
+def has_chosen_arm_features(info: object, check_for_tensor: bool = False) -> bool:
+    """Whether `info` has that field; with `check_for_tensor`, whether it is filled too."""
+    return _has(info, InfoFields.CHOSEN_ARM_FEATURES, check_for_tensor)
+
+
+def set_bandit_policy_type(info: _Info, bandit_policy_type: ArrayLike) -> _Info:
+    """A copy of `info` with this policy type. An empty `info` becomes a `PolicyInfo`."""
+    record: Any = info or PolicyInfo()
+    if not has_bandit_policy_type(record):
+        raise InvalidArgumentError(
+            f"{type(info).__name__} has no field bandit_policy_type. Pass a PolicyInfo."
+        )
+    return record._replace(bandit_policy_type=jnp.asarray(bandit_policy_type, jnp.int32))
+
+
+def bandit_policy_uniform_mask(values: ArrayLike, mask: ArrayLike) -> Array:
+    """The policy types `values`, with UNIFORM in the rows that `mask` marks as exploring."""
+    types, exploring = jnp.asarray(values), jnp.asarray(mask, bool)
+    if types.shape[: exploring.ndim] != exploring.shape:
+        raise InvalidArgumentError(
+            f"mask needs an entry for each row of values {types.shape}, not {exploring.shape}."
+        )
+    exploring = exploring.reshape(exploring.shape + (1,) * (types.ndim - exploring.ndim))
+    return jnp.where(exploring, BanditPolicyType.UNIFORM.value, types)
+
+
+def create_bandit_policy_type_space(shape: tuple[int, ...] = (1,)) -> Box:
+    """The space of the field `bandit_policy_type`."""
+    return Box(min(BanditPolicyType).value, max(BanditPolicyType).value, tuple(shape), np.int32)
+
+
+def create_chosen_arm_features_info_space(per_arm_space: Space) -> Space:
+    """The space of one arm's features: `per_arm_space` without its leading arm axis."""
+    space, one_arm = per_arm_space, create_chosen_arm_features_info_space
+    if isinstance(space, Dict):
+        return Dict([(key, one_arm(part)) for key, part in space.spaces.items()])
+    if isinstance(space, Tuple):
+        return Tuple(one_arm(part) for part in space.spaces)
+    if isinstance(space, Box) and space.shape:
+        low, high = np.asarray(space.low.min(axis=0)), np.asarray(space.high.max(axis=0))
+        return Box(low, high, dtype=low.dtype.type)
+    if isinstance(space, MultiDiscrete) and space.shape:
+        start = space.start.min(axis=0)
+        count = (space.start + space.nvec).max(axis=0) - start
+        return MultiDiscrete(count, start=start) if count.shape else Discrete(count, start=start)
+    if isinstance(space, MultiBinary):
+        return MultiBinary(space.shape[1:]) if space.shape[1:] else Discrete(2)
+    raise InvalidArgumentError(f"{space!r} has no arm axis. Per-arm features have it first.")
