@@ -29,6 +29,14 @@ def sum_over_copies(tree: PyTree) -> PyTree:
         return tree
 
 
+def copy_index() -> Array:
+    """Which copy of a `VecEnv` or an adapter this is; without one, 0. Call it in `reset` only."""
+    try:
+        return jax.lax.axis_index(COPY_AXIS)
+    except NameError:
+        return jnp.int32(0)
+
+
 @jax.custom_batching.custom_vmap
 def any_copy(flag: Array) -> Array:
     """`flag`, or under `vmap` whether it is set in any copy.

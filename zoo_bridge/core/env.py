@@ -1,7 +1,7 @@
 """The one protocol that every suite is translated into and every adapter is served from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, Self
 
@@ -120,6 +120,12 @@ class Env(Node, ABC):
         raise UnsupportedError(
             f"{self.name} has no parameters that can change while it runs. Make a new game."
         )
+
+    def pinned(
+        self, opponent: Any = None, seat: str | None = None, copies: Iterable[int] | None = None
+    ) -> Self:
+        """This stack with the opponent or the learner's seat fixed; see `OpponentWrapper`."""
+        raise UnsupportedError(f"{self.name} has no opponents to pin. Wrap it in OpponentWrapper.")
 
     def statistics(self, state: State) -> dict[str, PyTree]:
         """The running statistics that all copies share, by the name of their wrapper's kind."""

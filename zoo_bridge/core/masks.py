@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Discrete, MultiDiscrete
+from gymnasium.spaces import Discrete, MultiBinary, MultiDiscrete
 from jax import Array
 
 from zoo_bridge.core.errors import IncompatibleError
@@ -62,3 +62,14 @@ def random_legal_action(space: Space, mask: PyTree, key: Array) -> Array:
         choices.append(jnp.argmax(counts > rank))
     start = space.start  # type: ignore[attr-defined]
     return (jnp.stack(choices).reshape(space.shape or ()) + start).astype(jnp.int32)
+
+
+def blanket_mask(space: Space, acting: np.ndarray) -> np.ndarray:
+    """Masks for a game that has none: anything for an acting agent, one action for another."""
+    # MaskablePPO takes each bit of a MultiBinary as a component with two choices.
+    sizes = (
+        (2,) * int(np.prod(space.n)) if isinstance(space, MultiBinary) else component_sizes(space)
+    )
+    if not sizes:
+        raise IncompatibleError(f"Masks go with discrete actions, not {space}. Use plain PPO.")
+    return acting[:, None] | np.concatenate([np.arange(size) == 0 for size in sizes])

@@ -14,7 +14,7 @@ from zoo_bridge.core.node import PyTree
 
 
 def map_space(function: Callable[..., Any], space: Space, *values: PyTree) -> PyTree:
-    """`function(leaf_space, *leaf_values)` for each array of a space, in the shape of its values."""
+    """`function(leaf_space, *leaf_values)` for each array of a space, shaped like its values."""
     if isinstance(space, Dict):
         return {
             key: map_space(function, part, *(value[key] for value in values))

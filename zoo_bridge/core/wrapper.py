@@ -1,7 +1,7 @@
 """Base classes for wrappers, and the rule that lets them compose in any order."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
 import gymnasium
@@ -122,6 +122,11 @@ class Wrapper(Env):
 
     def with_params(self, params: PyTree) -> Self:
         return self.replace(env=self.env.with_params(params))
+
+    def pinned(
+        self, opponent: Any = None, seat: str | None = None, copies: Iterable[int] | None = None
+    ) -> Self:
+        return self.replace(env=self.env.pinned(opponent, seat, copies))
 
     def render(self, state: State) -> np.ndarray:
         return self.env.render(self.inner_state(state))

@@ -1,0 +1,101 @@
+"""Checks actions on the host, because JAX would clamp a bad index without a word."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Dict, Discrete, Tuple
+
+from zoo_bridge.core.errors import InvalidActionError
+from zoo_bridge.core.masks import split_mask
+from zoo_bridge.core.node import PyTree
+from zoo_bridge.core.spaces import bounds, device_dtype
+
+
+class ActionReader:
+    """Turns what a user sent into arrays of the game's dtypes, or says what is wrong with it."""
+
+    def __init__(self, space: Space, who: str, batch: tuple[int, ...] = ()) -> None:
+        self._space, self._who, self._batch = space, who, batch
+        self._parts: dict[Any, ActionReader] | None = None
+        if isinstance(space, Dict | Tuple):
+            parts = space.spaces.items() if isinstance(space, Dict) else enumerate(space.spaces)
+            self._parts = {key: ActionReader(part, f"{who}[{key!r}]", batch) for key, part in parts}
+            return
+        self._shape = (*batch, *(space.shape or ()))
+        self._dtype = device_dtype(space)
+        self._low, self._high = bounds(space)
+        self._choices = range(0)
+        if isinstance(space, Discrete):
+            self._choices = range(int(self._low), int(self._high) + 1)
+
+    def __call__(self, action: Any) -> PyTree:
+        if self._parts is not None:
+            return self._read_parts(self._parts, action)
+        if type(action) in (int, np.int64) and not self._batch and int(action) in self._choices:
+            return np.array(action, self._dtype)
+        array = self._as_array(action)
+        if self._dtype.kind == "f":
+            with np.errstate(over="ignore"):
+                array = array.astype(self._dtype)
+            self._refuse_any(~np.isfinite(array), array, "is not finite")
+            return array
+        if array.dtype.kind == "f":
+            self._refuse_any(array != np.floor(array), array, "is not a whole number")
+        self._refuse_any((array < self._low) | (array > self._high), array, "is out of range")
+        return array.astype(self._dtype)
+
+    def require_legal(self, action: np.ndarray, mask: np.ndarray, counts: Any = True) -> None:
+        """Refuse a checked action that its mask rules out, wherever the action `counts`."""
+        choices = (action - self._low).reshape(*self._batch, -1)
+        for component, legal in enumerate(split_mask(self._space, mask)):
+            chosen = choices[..., component]
+            masked = ~np.take_along_axis(legal, chosen[..., None], -1)[..., 0] & counts
+            if masked.any():
+                where = tuple(np.argwhere(masked)[0])
+                allowed = np.flatnonzero(legal[where]) + self._low.ravel()[component]
+                raise InvalidActionError(
+                    f"{self._place(where)} is {action[where]}, which is masked out, and "
+                    f"strict=True refuses that. Legal now: {allowed.tolist()}."
+                )
+
+    def _read_parts(self, parts: dict[Any, "ActionReader"], action: Any) -> PyTree:
+        if isinstance(self._space, Dict):
+            if isinstance(action, Mapping) and action.keys() == parts.keys():
+                return {key: read(action[key]) for key, read in parts.items()}
+        elif isinstance(action, tuple | list) and len(action) == len(parts):
+            return tuple(read(action[key]) for key, read in parts.items())
+        raise InvalidActionError(f"{self._who} must have the parts of {self._space}: {action!r}.")
+
+    def _as_array(self, action: Any) -> np.ndarray:
+        if hasattr(action, "detach"):  # a torch tensor, perhaps on a GPU or with a gradient
+            action = action.detach().cpu()
+        try:
+            array = np.asarray(action)
+        except (TypeError, ValueError):
+            array = np.empty(0, object)
+        if array.dtype.kind not in "biuf":
+            raise InvalidActionError(
+                f"{self._who} must be numbers from {self._space}, not {action!r}."
+            )
+        if array.shape == self._shape:
+            return array
+        if array.shape == (*self._shape, 1) or self._shape == (*array.shape, 1):
+            return array.reshape(self._shape)
+        slots = f", for each of {self._batch[0]} slots" if self._batch else ""
+        raise InvalidActionError(
+            f"{self._who} has shape {array.shape}, but needs {self._shape}: "
+            f"one action from {self._space}{slots}."
+        )
+
+    def _refuse_any(self, wrong: np.ndarray, array: np.ndarray, fault: str) -> None:
+        if wrong.any():
+            where = tuple(np.argwhere(wrong)[0])[: len(self._batch)]
+            raise InvalidActionError(
+                f"{self._place(where)} is {array[where]}, which {fault}. "
+                f"Actions come from {self._space}."
+            )
+
+    def _place(self, where: tuple[Any, ...]) -> str:
+        return f"{self._who} in slot {where[0]}" if where else self._who

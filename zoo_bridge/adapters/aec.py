@@ -1,0 +1,76 @@
+"""PettingZoo's agent-environment cycle."""
+
+from typing import Any
+
+from pettingzoo import AECEnv
+
+from zoo_bridge.adapters.pettingzoo import PettingZooAdapter
+from zoo_bridge.core.errors import InvalidActionError
+from zoo_bridge.core.node import PyTree
+from zoo_bridge.runner.program import Report
+
+
+class AECAdapter(PettingZooAdapter, AECEnv):
+    """A game as a `pettingzoo.AECEnv`; see `zb.to_aec`."""
+
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
+        report = self._start(seed)
+        self.agents = list(self.possible_agents)
+        self._cumulative_rewards = dict.fromkeys(self.agents, 0.0)
+        self._begin_round(report)
+
+    def observe(self, agent: str) -> PyTree:
+        self._space_of(self._observation_spaces, agent)
+        return self._observation(self._runner.latest("observe"), agent)
+
+    def last(self, observe: bool = True) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self._runner.require_running("last")
+        return super().last(observe)
+
+    def step(self, action: Any) -> None:
+        self._runner.require_running("step")
+        if not self.agents:
+            self._require_episode()
+        agent = self.agent_selection
+        if self.terminations[agent] or self.truncations[agent]:
+            if action is not None:
+                raise InvalidActionError(f"{agent} is out, so its action must be None: {action!r}.")
+            self._was_dead_step(None)
+            return
+        held = dict(self._held)
+        if agent in self._acting:
+            held[agent] = self._checked(agent, action)
+        if len(self._waiting) > 1:
+            self._held = held
+            self._waiting.pop(0)
+            self._cumulative_rewards[agent] = 0.0
+            self._clear_rewards()
+            self.agent_selection = self._waiting[0]
+            return
+        report = self._play(held)
+        self._cumulative_rewards[agent] = 0.0
+        self._begin_round(report)
+
+    def _begin_round(self, report: Report) -> None:
+        """Hand out a step's results, and line up the agents who choose before the next one."""
+        outcome = report.outcome
+        self.rewards, self.terminations, self.truncations = (
+            {agent: values[self._seats[agent]] for agent in self.agents}
+            for values in (
+                self._rewards(report),
+                outcome.terminated.tolist(),
+                outcome.truncated.tolist(),
+            )
+        )
+        self.infos = {agent: self._info(report, agent) for agent in self.agents}
+        for agent, reward in self.rewards.items():
+            # Not in place: a vector reward may already be in a caller's hands.
+            self._cumulative_rewards[agent] = self._cumulative_rewards[agent] + reward
+        live = [a for a in self.agents if not (self.terminations[a] or self.truncations[a])]
+        # In a simultaneous game every live agent has its turn, as conversions to parallel expect.
+        everyone = self.metadata["is_parallelizable"] or not self._acting
+        self._waiting = live if everyone else list(self._acting)
+        self._held: dict[str, PyTree] = {}
+        self._skip_agent_selection = None
+        self.agent_selection = (self._waiting or self.agents)[0]
+        self._deads_step_first()

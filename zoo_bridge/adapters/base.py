@@ -1,0 +1,126 @@
+"""What every adapter offers beside its consumer's API."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Discrete
+
+from zoo_bridge.adapters.window import Window
+from zoo_bridge.core import Env
+from zoo_bridge.core.env import Statistics
+from zoo_bridge.core.errors import InvalidArgumentError, UnsupportedError
+from zoo_bridge.core.node import PyTree
+from zoo_bridge.core.spaces import device_dtype, map_space, space_leaves
+from zoo_bridge.runner import Runner
+
+RENDER_MODES = ("human", "rgb_array")
+
+
+class Adapter:
+    """The methods that all adapters share."""
+
+    render_mode: str | None
+    metadata: dict[str, Any]
+
+    def _attach(self, runner: Runner, render_mode: str | None, strict: bool) -> None:
+        game = runner.env
+        if render_mode not in (None, *RENDER_MODES):
+            raise InvalidArgumentError(
+                f"render_mode must be None or one of {RENDER_MODES}, not {render_mode!r}."
+            )
+        if render_mode is not None and not game.can_render:
+            raise UnsupportedError(f"{game.name} cannot draw itself. Leave render_mode unset.")
+        self._runner = runner
+        self._strict = strict
+        self._window = Window(game.name, game.render_fps) if render_mode == "human" else None
+        self.render_mode = render_mode
+        self.metadata = {
+            "name": game.name,
+            "render_modes": list(RENDER_MODES) if game.can_render else [],
+            "render_fps": game.render_fps,
+        }
+
+    @property
+    def game(self) -> Env:
+        """The `zb.Env` stack that this adapter runs."""
+        return self._runner.env
+
+    def get_statistics(self) -> dict[str, PyTree]:
+        """The running statistics of the stack's wrappers, as NumPy arrays."""
+        return self._runner.statistics()
+
+    def set_statistics(
+        self, statistics: Statistics | None = None, *, frozen: bool | None = None
+    ) -> None:
+        """Load statistics (default: the current ones), which then outlive seeded resets too.
+
+        `frozen=True` stops their updates, and `frozen=False` resumes them.
+        """
+        self._runner.set_statistics(statistics, frozen)
+
+    def set_params(self, params: PyTree) -> None:
+        """Change the game's parameters from the next step on, without a recompile."""
+        self._runner.change_env(lambda game: game.with_params(params))
+
+    def pin(
+        self, opponent: Any = None, seat: str | None = None, copies: Iterable[int] | None = None
+    ) -> None:
+        """Fix the opponent or the learner's seat, from the next episode of `copies` (default: all).
+
+        What is left as None is drawn again as usual.
+        """
+        if copies is not None:
+            copies = list(copies)
+            if not set(copies) <= set(range(self._runner.copies)):
+                raise InvalidArgumentError(
+                    f"copies must be indices below {self._runner.copies}, not {copies}."
+                )
+        self._runner.change_env(lambda game: game.pinned(opponent, seat, copies))
+
+    def _frames(self, count: int) -> list[np.ndarray]:
+        """A picture of each of the first `count` copies."""
+        states = self._runner.game_states("render")
+        return [
+            self.game.render(jax.tree.map(lambda leaf, copy=copy: leaf[copy], states))
+            for copy in range(count)
+        ]
+
+    def _show(self) -> None:
+        if self._window is not None:
+            self._window.show(self._frames(1)[0])
+
+    def _render_first(self) -> np.ndarray | None:
+        self._show()
+        return self._frames(1)[0] if self.render_mode == "rgb_array" else None
+
+    def _release(self) -> None:
+        if self._window is not None:
+            self._window.close()
+        self._runner.close()
+
+
+class InSpaceDtypes:
+    """Gives arrays from the device the dtypes that their space declares, such as int64."""
+
+    def __init__(self, space: Space) -> None:
+        self._space = space
+        self._needed = any(device_dtype(leaf) != leaf.dtype for _, leaf in space_leaves(space))
+
+    def __call__(self, value: PyTree) -> PyTree:
+        return map_space(_cast, self._space, value) if self._needed else value
+
+
+def _cast(space: Any, array: np.ndarray) -> Any:
+    array = array.astype(space.dtype, copy=False)
+    return array[()] if isinstance(space, Discrete) else array
+
+
+def map_infos(function: Callable[[Any], Any], infos: dict[str, Any]) -> dict[str, Any]:
+    """`function` on each array of nested infos."""
+    return {
+        key: map_infos(function, value) if isinstance(value, dict) else function(value)
+        for key, value in infos.items()
+    }

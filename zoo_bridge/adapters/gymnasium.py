@@ -1,0 +1,51 @@
+"""Gymnasium's API for one agent."""
+
+from typing import Any
+
+import gymnasium
+
+from zoo_bridge.adapters.single import SingleCopyAdapter
+from zoo_bridge.core import Env
+from zoo_bridge.core.errors import IncompatibleError
+from zoo_bridge.core.masks import blanket_mask
+
+
+class GymnasiumAdapter(SingleCopyAdapter, gymnasium.Env):
+    """A one-agent game as a `gymnasium.Env`; see `zb.to_gymnasium`."""
+
+    def __init__(self, env: Env, render_mode: str | None = None, strict: bool = False) -> None:
+        if len(env.agents) != 1:
+            raise IncompatibleError(
+                f"A gymnasium.Env has one agent, but {env.name} has {list(env.agents)}. Use "
+                "to_parallel or to_vector, let OpponentWrapper play the others, or make them one "
+                "with wrappers.Centralize."
+            )
+        super().__init__(env, render_mode, strict)
+        (self._agent,) = env.agents
+        self.observation_space = self._observation_spaces[self._agent]
+        self.action_space = self._action_spaces[self._agent]
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        report = self._start(seed)
+        gymnasium.Env.reset(self, seed=None if seed is None else int(seed))
+        return self._observation(report, self._agent), self._info(report, self._agent)
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        self._require_episode()
+        report = self._play({agent: self._checked(agent, action) for agent in self._acting})
+        return (
+            self._observation(report, self._agent),
+            self._rewards(report)[0],
+            report.outcome.terminated.item(),
+            report.outcome.truncated.item(),
+            self._info(report, self._agent),
+        )
+
+    def action_masks(self) -> Any:
+        """The legal actions now, as MaskablePPO asks for them."""
+        sight = self._runner.latest("action_masks").sight
+        if self._agent in sight.mask:
+            return sight.mask[self._agent]
+        return blanket_mask(self.action_space, sight.active)[0]

@@ -1,0 +1,56 @@
+"""PettingZoo's parallel API."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pettingzoo import ParallelEnv
+
+from zoo_bridge.adapters.pettingzoo import PettingZooAdapter
+from zoo_bridge.core.errors import InvalidActionError, unknown_id
+from zoo_bridge.runner.program import Report
+
+ByAgent = dict[str, Any]
+
+
+class ParallelAdapter(PettingZooAdapter, ParallelEnv):
+    """A game as a `pettingzoo.ParallelEnv`; see `zb.to_parallel`."""
+
+    def reset(
+        self, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[ByAgent, ByAgent]:
+        report = self._start(seed)
+        self.agents = list(self.possible_agents)
+        return self._seen(report)
+
+    def step(self, actions: ByAgent) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
+        self._require_episode()
+        report = self._play(self._checked_actions(actions))
+        observations, infos = self._seen(report)
+        rewards, terminated, truncated = (
+            {agent: values[self._seats[agent]] for agent in self.agents}
+            for values in (
+                self._rewards(report),
+                report.outcome.terminated.tolist(),
+                report.outcome.truncated.tolist(),
+            )
+        )
+        self.agents = [agent for agent in self.agents if not terminated[agent] | truncated[agent]]
+        return observations, rewards, terminated, truncated, infos
+
+    def _checked_actions(self, actions: ByAgent) -> ByAgent:
+        if not isinstance(actions, Mapping):
+            raise InvalidActionError(
+                f"step takes a dict with an action for each of {self._acting}, not {actions!r}."
+            )
+        for agent in actions.keys() - self._seats.keys():
+            raise InvalidActionError(str(unknown_id("agent", agent, self._seats)))
+        if missing := [agent for agent in self._acting if agent not in actions]:
+            raise InvalidActionError(f"step needs an action for {missing}, who must act now.")
+        return {agent: self._checked(agent, actions[agent]) for agent in self._acting}
+
+    def _seen(self, report: Report) -> tuple[ByAgent, ByAgent]:
+        infos = {agent: self._info(report, agent) for agent in self.agents}
+        if self._acting and not self.metadata["is_parallelizable"]:
+            for info in infos.values():
+                info["active_agent"] = self._acting[0]
+        return {agent: self._observation(report, agent) for agent in self.agents}, infos

@@ -1,0 +1,41 @@
+"""What PettingZoo's parallel and AEC APIs have in common."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from gymnasium import Space
+
+from zoo_bridge.adapters.single import SingleCopyAdapter
+from zoo_bridge.core import Env
+from zoo_bridge.runner.program import Report
+
+
+class PettingZooAdapter(SingleCopyAdapter):
+    """Agents, their spaces and their infos, as PettingZoo has them."""
+
+    def __init__(self, env: Env, render_mode: str | None = None, strict: bool = False) -> None:
+        super().__init__(env, render_mode, strict)
+        self.metadata["is_parallelizable"] = not env.turn_based
+        self.possible_agents = list(env.agents)
+        self.agents: list[str] = []
+        self.observation_spaces = self._observation_spaces
+        self.action_spaces = self._action_spaces
+
+    def observation_space(self, agent: str) -> Space:
+        return self._space_of(self._observation_spaces, agent)
+
+    def action_space(self, agent: str) -> Space:
+        return self._space_of(self._action_spaces, agent)
+
+    def _info(self, report: Report, agent: str) -> dict[str, Any]:
+        # Flat, because TorchRL makes one tensor of each value.
+        info = super()._info(report, agent)
+        return dict(_flattened(info)) if info else info
+
+
+def _flattened(info: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in info.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}/")
+        else:
+            yield prefix + key, value

@@ -1,0 +1,200 @@
+"""Stable-Baselines3's vector API."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AutoresetMode
+from jax import Array
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices
+
+from zoo_bridge.adapters.slots import SlotAdapter, ended, rows
+from zoo_bridge.core import Env, TimeStep, Wrapper, learnable
+from zoo_bridge.core.env import Actions, State
+from zoo_bridge.core.errors import IncompatibleError, ResetNeededError, UnsupportedError
+from zoo_bridge.runner.seeding import seeds_per_copy
+from zoo_bridge.runner.views import Sight, SlotView
+
+
+class LearnableSpaces(Wrapper):
+    """The game in spaces that SB3 can learn on. `from_sb3` undoes this, so snapshots pass it."""
+
+    changes_play = False
+
+    def observation_space(self, agent: str) -> gymnasium.Space:
+        return learnable.learnable_observation_space(self.env.observation_space(agent))
+
+    def action_space(self, agent: str) -> gymnasium.Space:
+        return learnable.learnable_action_space(self.env.action_space(agent))
+
+    def reset(self, key: Array) -> tuple[State, TimeStep]:
+        return self._encoded(*self.env.reset(key))
+
+    def step(self, state: State, actions: Actions, key: Array) -> tuple[State, TimeStep]:
+        decoded = {
+            agent: learnable.decode_action(self.env.action_space(agent), action)
+            for agent, action in actions.items()
+        }
+        return self._encoded(*self.env.step(state, decoded, key))
+
+    def _encoded(self, state: State, timestep: TimeStep) -> tuple[State, TimeStep]:
+        if timestep.reward.ndim != 1:
+            raise IncompatibleError(
+                f"SB3 learns from one reward, but {self.name} has several objectives. "
+                "Wrap it in wrappers.LinearizeReward(env, weights)."
+            )
+        observation = {
+            agent: learnable.encode_observation(self.env.observation_space(agent), seen)
+            for agent, seen in timestep.observation.items()
+        }
+        return state, timestep.replace(observation=observation)
+
+
+class SB3Adapter(SlotAdapter, VecEnv):
+    """A game as a Stable-Baselines3 `VecEnv`; see `zb.to_sb3`."""
+
+    def __init__(
+        self,
+        env: Env,
+        num_envs: int,
+        seed: int | None = None,
+        *,
+        render_mode: str | None = None,
+        strict: bool = False,
+        global_state: bool = False,
+        monitor: bool = True,
+    ) -> None:
+        SlotView.require_slots(env)
+        self._attach_slots(
+            LearnableSpaces(env),
+            num_envs,
+            AutoresetMode.SAME_STEP,
+            render_mode=render_mode,
+            strict=strict,
+            global_state=global_state,
+            totals=monitor,
+        )
+        self._monitor = monitor
+        self._created = time.time()
+        self._actions: Any = None
+        self._next_seeds = seeds_per_copy(seed, self.num_copies)
+        metadata = self.metadata
+        VecEnv.__init__(self, self.num_envs, self._slot_observation_space, self._slot_action_space)
+        self.metadata = metadata
+
+    def seed(self, seed: Any = None) -> Sequence[int | None]:
+        """Seed copy `i` with `seed + i` at the next reset. Returns each slot's seed."""
+        if seed is None:  # as in SB3: drawn from NumPy's global generator
+            seed = int(np.random.randint(0, np.iinfo(np.uint32).max, dtype=np.uint32))
+        self._next_seeds = seeds_per_copy(seed, self.num_copies)
+        return [one for one in self._next_seeds for _ in self.agents]
+
+    def reset(self) -> Any:
+        sight = self._runner.reset(self._next_seeds).sight
+        self._next_seeds = seeds_per_copy(None, self.num_copies)
+        self._actions = None
+        self._reset_options()
+        self.reset_infos = self._infos(sight)
+        self._show()
+        return self._typed(sight.observation)
+
+    def step_async(self, actions: Any) -> None:
+        self._actions = self._checked(actions)
+
+    def step_wait(self) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
+        self._runner.require_running("step")
+        if self._actions is None:
+            raise ResetNeededError("step_wait has no step to wait for. Call step_async first.")
+        actions, self._actions = self._actions, None
+        report = self._runner.step(actions)
+        self._show()
+        sight, outcome, final = report
+        final = final or sight
+        infos = self._infos(final, **{"TimeLimit.truncated": False})
+        done = ended(report)
+        if done.any():
+            slots = np.flatnonzero(done)
+            endings = {
+                "terminal_observation": rows(self._typed(final.observation), slots),
+                "TimeLimit.truncated": outcome.truncated[slots].tolist(),
+                **{key: rows(text, slots) for key, text in self.game.annotate(final.info).items()},
+            }
+            if outcome.totals is not None:
+                endings["episode"] = self._episodes(*(total[slots] for total in outcome.totals))
+            if sight.global_state is not None:
+                # As with observations: the key is for acting next, its twin for bootstrapping.
+                last, first = (self._columns(one)["global_state"] for one in (final, sight))
+                endings["terminal_global_state"] = rows(last, slots)
+                endings["global_state"] = rows(first, slots)
+            finished = [infos[slot] for slot in slots.tolist()]
+            for key, values in endings.items():
+                for info, value in zip(finished, values, strict=True):
+                    info[key] = value
+            for slot, info in zip(slots.tolist(), self._infos(sight, slots), strict=True):
+                self.reset_infos[slot] = info
+        return self._typed(sight.observation), outcome.reward, done, infos
+
+    def close(self) -> None:
+        self._release()
+
+    def render(self, mode: str | None = None) -> np.ndarray | None:
+        if self.render_mode == "human" and mode in (None, "human"):
+            return self._render_first()
+        return super().render(mode)
+
+    def get_images(self) -> Sequence[np.ndarray | None]:
+        return self._slot_frames()
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        return [getattr(self, attr_name) for _ in self._get_indices(indices)]
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        raise UnsupportedError(
+            f"Setting {attr_name!r} could not reach the compiled game. "
+            "Use set_params, set_statistics or pin, or make a new environment."
+        )
+
+    def env_method(
+        self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any
+    ) -> list[Any]:
+        """Call one of this adapter's methods once, and give its result for each slot."""
+        slots = list(self._get_indices(indices))
+        if method_name == "action_masks":
+            return list(self.action_masks()[slots])
+        if method_name in ("reset", "step", "seed") or len(slots) != self.num_envs:
+            raise UnsupportedError(
+                f"All slots run in one compiled step, so {method_name!r} cannot be called slot by "
+                "slot. Call it on the vector environment itself."
+            )
+        return [getattr(self, method_name)(*args, **kwargs)] * len(slots)
+
+    def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
+        return [self._monitor and wrapper_class is Monitor for _ in self._get_indices(indices)]
+
+    def _infos(
+        self, sight: Sight, slots: np.ndarray | None = None, **constants: Any
+    ) -> list[dict[str, Any]]:
+        """A dict of its own for each slot. Copying one dict is several times faster than building."""
+        slots = np.arange(self.num_envs) if slots is None else slots
+        columns = self._columns(sight)
+        varying = {}
+        for key, column in columns.items():
+            if not isinstance(column, np.ndarray) or column.ndim > 1:
+                varying[key] = rows(column, slots)
+            elif (column == column[0]).all():
+                constants[key] = column[0].item()
+            else:
+                varying[key] = column[slots].tolist()
+        infos = list(map(dict.copy, [constants] * len(slots)))
+        for key, values in varying.items():
+            for info, value in zip(infos, values, strict=True):
+                info[key] = value
+        return infos
+
+    def _episodes(self, returns: np.ndarray, lengths: np.ndarray) -> list[dict[str, Any]]:
+        elapsed = round(time.time() - self._created, 6)
+        totals = zip(returns.tolist(), lengths.tolist(), strict=True)
+        return [{"r": total, "l": length, "t": elapsed} for total, length in totals]

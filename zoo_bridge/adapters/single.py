@@ -1,0 +1,121 @@
+"""One copy of a game, by agent: the part that PettingZoo's two APIs and Gymnasium's share."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import MultiDiscrete
+from gymnasium.vector import AutoresetMode
+
+from zoo_bridge.adapters.actions import ActionReader
+from zoo_bridge.adapters.base import Adapter, InSpaceDtypes, map_infos
+from zoo_bridge.core import Env
+from zoo_bridge.core.errors import ResetNeededError, unknown_id, whole_number
+from zoo_bridge.core.masks import split_mask
+from zoo_bridge.core.node import PyTree
+from zoo_bridge.core.spaces import placeholder
+from zoo_bridge.runner import Runner
+from zoo_bridge.runner.program import Report
+from zoo_bridge.runner.views import AgentView
+
+
+class SingleCopyAdapter(Adapter):
+    """Starts and steps one game, and reads each agent's share of a report."""
+
+    def __init__(self, env: Env, render_mode: str | None = None, strict: bool = False) -> None:
+        self._attach(Runner(env, AgentView(), 1, AutoresetMode.DISABLED), render_mode, strict)
+        self._seats = {agent: seat for seat, agent in enumerate(env.agents)}
+        # Each agent gets spaces of its own, since a space holds the generator of its samples.
+        self._observation_spaces = {a: copy.deepcopy(env.observation_space(a)) for a in env.agents}
+        self._action_spaces = {a: copy.deepcopy(env.action_space(a)) for a in env.agents}
+        self._typed = {a: InSpaceDtypes(space) for a, space in self._observation_spaces.items()}
+        self._readers = {
+            agent: ActionReader(space, f"{agent}'s action")
+            for agent, space in self._action_spaces.items()
+        }
+        self._idle_actions = {a: placeholder(space) for a, space in self._action_spaces.items()}
+        self._acting: list[str] = []
+        self._over = False
+        if env.state_space is not None:
+            self.state_space = env.state_space
+
+    def state(self) -> Any:
+        """The global state, in `state_space`."""
+        batch = self._runner.global_state()
+        return InSpaceDtypes(self.state_space)(jax.tree.map(lambda leaf: leaf[0, ...], batch))
+
+    def render(self) -> Any:
+        return self._render_first()
+
+    def close(self) -> None:
+        self._release()
+
+    def _space_of(self, spaces: Mapping[str, Space], agent: str) -> Space:
+        if agent not in spaces:
+            raise unknown_id("agent", agent, spaces)
+        return spaces[agent]
+
+    def _start(self, seed: int | None) -> Report:
+        if seed is not None:
+            seed = whole_number("seed", seed, minimum=0)
+        return self._noted(self._runner.reset(seed))
+
+    def _require_episode(self) -> None:
+        self._runner.require_running("step")
+        if self._over:
+            raise ResetNeededError("The episode is over. Call reset() to start the next one.")
+
+    def _checked(self, agent: str, action: Any) -> PyTree:
+        checked = self._readers[agent](action)
+        if self._strict and agent in (masks := self._runner.latest("step").sight.mask):
+            self._readers[agent].require_legal(checked, masks[agent])
+        return checked
+
+    def _play(self, checked: Mapping[str, PyTree]) -> Report:
+        return self._noted(self._runner.step(list({**self._idle_actions, **checked}.values())))
+
+    def _noted(self, report: Report) -> Report:
+        active = report.sight.active.tolist()
+        self._acting = [agent for agent, seat in self._seats.items() if active[seat]]
+        self._over = bool((report.outcome.terminated | report.outcome.truncated).all())
+        self._show()
+        return report
+
+    def _observation(self, report: Report, agent: str) -> PyTree:
+        return self._typed[agent](report.sight.observation[agent])
+
+    def _rewards(self, report: Report) -> list[Any]:
+        reward = report.outcome.reward
+        return reward.tolist() if reward.ndim == 1 else list(reward)
+
+    def _info(self, report: Report, agent: str) -> dict[str, Any]:
+        sight, seat = report.sight, self._seats[agent]
+        info = map_infos(_own_value, sight.info) if sight.info else {}
+        if sight.agent_info:
+            info.update(map_infos(lambda column: _own_value(column[seat]), sight.agent_info))
+        if agent in sight.mask:
+            info["action_mask"] = _sampling_mask(self._action_spaces[agent], sight.mask[agent])
+        if self._over:
+            notes = self.game.annotate(map_infos(lambda value: value[None], sight.info))
+            info.update({key: column[0] for key, column in notes.items()})
+        return info
+
+
+def _own_value(value: np.ndarray) -> Any:
+    return value.item() if value.ndim == 0 else value.copy()
+
+
+def _sampling_mask(space: Space, mask: np.ndarray) -> Any:
+    """A mask in the form that `space.sample(mask)` takes."""
+    mask = mask.astype(np.int8)
+    if not isinstance(space, MultiDiscrete):
+        return mask
+    parts = iter(split_mask(space, mask))
+
+    def nest(sizes: np.ndarray) -> Any:
+        return next(parts) if sizes.ndim == 0 else tuple(nest(row) for row in sizes)
+
+    return nest(space.nvec)

@@ -1,0 +1,87 @@
+"""Many copies of a game, one slot for each agent: the part that the two vector APIs share."""
+
+import copy
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from zoo_bridge.adapters.actions import ActionReader
+from zoo_bridge.adapters.base import Adapter, InSpaceDtypes
+from zoo_bridge.core import Env
+from zoo_bridge.core.errors import UnsupportedError
+from zoo_bridge.core.masks import blanket_mask
+from zoo_bridge.runner import Runner
+from zoo_bridge.runner.program import Report
+from zoo_bridge.runner.views import Sight, SlotView
+
+
+class SlotAdapter(Adapter):
+    """Steps all slots at once. Slots are copy-major: `slot = copy * agents + agent`."""
+
+    def _attach_slots(
+        self,
+        env: Env,
+        copies: int,
+        mode: AutoresetMode,
+        *,
+        render_mode: str | None,
+        strict: bool,
+        global_state: bool,
+        totals: bool = False,
+    ) -> None:
+        if global_state and env.state_space is None:
+            raise UnsupportedError(f"{env.name} has no global state. Leave global_state unset.")
+        view = SlotView(global_state=global_state, totals=totals)
+        self._attach(Runner(env, view, copies, mode), render_mode, strict)
+        self.agents = tuple(env.agents)
+        self.num_copies = self._runner.copies
+        self.num_envs = self.num_copies * len(self.agents)
+        self._slot_observation_space = copy.deepcopy(env.observation_space(self.agents[0]))
+        self._slot_action_space = copy.deepcopy(env.action_space(self.agents[0]))
+        self._typed = InSpaceDtypes(self._slot_observation_space)
+        self._reader = ActionReader(self._slot_action_space, "The action", (self.num_envs,))
+        if env.state_space is not None:
+            self.state_space = env.state_space
+
+    def action_masks(self) -> np.ndarray:
+        """bool `[num_envs, choices]`: the legal actions now, at least one in every slot."""
+        sight = self._runner.latest("action_masks").sight
+        if sight.mask is None:
+            return blanket_mask(self._slot_action_space, sight.active)
+        return sight.mask
+
+    def _checked(self, actions: Any) -> Any:
+        self._runner.require_running("step")
+        checked = self._reader(actions)
+        if self._strict and (report := self._runner.latest("step")).sight.mask is not None:
+            counts = report.sight.active
+            if report.final is None:
+                counts = counts & ~ended(report)
+            self._reader.require_legal(checked, report.sight.mask, counts)
+        return checked
+
+    def _columns(self, sight: Sight) -> dict[str, Any]:
+        """The infos, as arrays over the slots."""
+        columns = {**sight.info, **sight.agent_info, "active": sight.active}
+        if sight.global_state is not None:
+            columns["global_state"] = InSpaceDtypes(self.state_space)(sight.global_state)
+        return columns
+
+    def _slot_frames(self) -> list[np.ndarray]:
+        return [frame for frame in self._frames(self.num_copies) for _ in self.agents]
+
+
+def ended(report: Report) -> np.ndarray:
+    """The slots whose episode this report ends."""
+    return report.outcome.terminated | report.outcome.truncated
+
+
+def rows(tree: Any, slots: np.ndarray) -> list[Any]:
+    """One value for each of `slots`, from arrays over all slots, alone or in dicts and tuples."""
+    if isinstance(tree, dict):
+        values = zip(*(rows(part, slots) for part in tree.values()), strict=True)
+        return [dict(zip(tree, row, strict=True)) for row in values] or [{} for _ in slots]
+    if isinstance(tree, tuple):
+        return list(zip(*(rows(part, slots) for part in tree), strict=True))
+    return list(tree[slots])

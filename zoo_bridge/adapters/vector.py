@@ -1,0 +1,136 @@
+"""Gymnasium's vector API."""
+
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from zoo_bridge.adapters.slots import SlotAdapter, ended, rows
+from zoo_bridge.core import Env
+from zoo_bridge.core.errors import InvalidArgumentError, ResetNeededError
+from zoo_bridge.runner.views import Sight, SlotView
+
+
+class VectorAdapter(SlotAdapter, VectorEnv):
+    """A game as a `gymnasium.vector.VectorEnv`; see `zb.to_vector`."""
+
+    def __init__(
+        self,
+        env: Env,
+        num_envs: int,
+        autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+        *,
+        render_mode: str | None = None,
+        strict: bool = False,
+        global_state: bool = False,
+    ) -> None:
+        SlotView.require_slots(env)
+        mode = _autoreset_mode(autoreset_mode)
+        self._attach_slots(
+            env, num_envs, mode, render_mode=render_mode, strict=strict, global_state=global_state
+        )
+        self.autoreset_mode = self.metadata["autoreset_mode"] = mode
+        self.single_observation_space = self._slot_observation_space
+        self.single_action_space = self._slot_action_space
+        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
+
+    def reset(
+        self, *, seed: Any = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        chosen = None
+        if options is not None and "reset_mask" in options:
+            chosen = self._chosen_copies(options["reset_mask"])
+        sight = self._runner.reset(seed, chosen).sight
+        if isinstance(seed, Integral):
+            VectorEnv.reset(self, seed=int(seed))
+        self._show()
+        present = (
+            np.ones(self.num_envs, bool) if chosen is None else chosen.repeat(len(self.agents))
+        )
+        return self._typed(sight.observation), _with_presence(self._infos(sight), present)
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        checked = self._checked(actions)
+        if self.autoreset_mode is AutoresetMode.DISABLED:
+            self._require_no_finished_copy()
+        report = self._runner.step(checked)
+        self._show()
+        sight, outcome, final = report
+        infos = _with_presence(self._infos(sight), np.ones(self.num_envs, bool))
+        if (done := ended(report)).any():
+            infos.update(_with_presence(self._ending_infos(sight, final, done), done))
+        observation = self._typed(sight.observation)
+        return observation, outcome.reward, outcome.terminated, outcome.truncated, infos
+
+    def render(self) -> Any:
+        """A frame for each slot. The window of `"human"` shows the first copy."""
+        self._show()
+        return tuple(self._slot_frames()) if self.render_mode == "rgb_array" else None
+
+    def close_extras(self, **kwargs: Any) -> None:
+        if hasattr(self, "_runner"):  # VectorEnv closes even what failed to construct
+            self._release()
+
+    def _infos(self, sight: Sight) -> dict[str, Any]:
+        infos = self._columns(sight)
+        if sight.mask is not None:
+            infos["action_mask"] = sight.mask.view(np.int8)
+        return infos
+
+    def _ending_infos(self, sight: Sight, final: Sight | None, done: np.ndarray) -> dict[str, Any]:
+        last = sight if final is None else final
+        notes = {
+            key: np.where(done, column, None)  # type: ignore[call-overload]
+            for key, column in self.game.annotate(last.info).items()
+        }
+        if final is None:
+            return notes
+        slots = np.flatnonzero(done)
+        final_obs = np.full(self.num_envs, None, object)
+        observations = rows(self._typed(final.observation), slots)
+        final_obs[slots] = np.fromiter(observations, object, len(slots))
+        return {"final_obs": final_obs, "final_info": {**self._infos(final), **notes}}
+
+    def _chosen_copies(self, reset_mask: Any) -> np.ndarray:
+        mask = np.asarray(reset_mask)
+        if mask.dtype != bool or mask.shape not in ((self.num_envs,), (self.num_copies,)):
+            raise InvalidArgumentError(
+                f"reset_mask must be bools of shape ({self.num_envs},), "
+                f"not {mask.dtype} of shape {mask.shape}."
+            )
+        by_copy = mask.reshape(self.num_copies, -1)
+        if (split := by_copy.any(axis=1) != by_copy.all(axis=1)).any():
+            raise InvalidArgumentError(
+                f"reset_mask covers only some agents of copy {split.argmax()}. A copy resets as a "
+                f"whole, so set all {len(self.agents)} of its slots or none."
+            )
+        return by_copy.all(axis=1)
+
+    def _require_no_finished_copy(self) -> None:
+        if (done := ended(self._runner.latest("step"))).any():
+            raise ResetNeededError(
+                f"The episode in slot {done.argmax()} is over and autoreset is disabled. "
+                'Call reset(options={"reset_mask": terminated | truncated}) first.'
+            )
+
+
+def _autoreset_mode(mode: AutoresetMode | str) -> AutoresetMode:
+    try:
+        return AutoresetMode(mode)
+    except ValueError:
+        raise InvalidArgumentError(
+            f"autoreset_mode must be a gymnasium.vector.AutoresetMode or one of "
+            f"{[known.value for known in AutoresetMode]}, not {mode!r}."
+        ) from None
+
+
+def _with_presence(infos: dict[str, Any], present: np.ndarray) -> dict[str, Any]:
+    """Gymnasium's layout: beside each key, `_key` marks the slots that have it."""
+    marked = {}
+    for key, value in infos.items():
+        marked[key] = _with_presence(value, present) if isinstance(value, dict) else value
+        marked[f"_{key}"] = present.copy()
+    return marked

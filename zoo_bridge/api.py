@@ -1,0 +1,116 @@
+"""The one-line entry points. Each takes an id, a `zb.Env` or an upstream environment object.
+
+A consumer's library is imported only when its adapter is asked for.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from gymnasium.vector import AutoresetMode
+
+from zoo_bridge.adapters.gymnasium import GymnasiumAdapter
+from zoo_bridge.adapters.vector import VectorAdapter
+from zoo_bridge.core.errors import import_extra
+from zoo_bridge.suites.registry import as_env
+
+if TYPE_CHECKING:
+    from zoo_bridge.adapters.aec import AECAdapter
+    from zoo_bridge.adapters.parallel import ParallelAdapter
+    from zoo_bridge.adapters.sb3 import SB3Adapter
+
+
+def to_parallel(
+    env: Any, *, render_mode: str | None = None, strict: bool = False
+) -> "ParallelAdapter":
+    """The game as a `pettingzoo.ParallelEnv`.
+
+    In a turn-based game, `info["active_agent"]` names who is to move; other actions are ignored.
+
+    Args:
+        env: An id, a `zb.Env` or an upstream environment object.
+        render_mode: None, `"rgb_array"` or `"human"`.
+        strict: Refuse an action that its mask rules out, instead of leaving it to the game.
+    """
+    from zoo_bridge.adapters.parallel import ParallelAdapter
+
+    return ParallelAdapter(as_env(env), render_mode, strict)
+
+
+def to_aec(env: Any, *, render_mode: str | None = None, strict: bool = False) -> "AECAdapter":
+    """The game as a `pettingzoo.AECEnv`, in its true turn order. Arguments as for `to_parallel`.
+
+    In a simultaneous game, actions are held until the last agent has chosen.
+    """
+    from zoo_bridge.adapters.aec import AECAdapter
+
+    return AECAdapter(as_env(env), render_mode, strict)
+
+
+def to_gymnasium(
+    env: Any, *, render_mode: str | None = None, strict: bool = False
+) -> GymnasiumAdapter:
+    """A one-agent game as a `gymnasium.Env`. Arguments as for `to_parallel`."""
+    return GymnasiumAdapter(as_env(env), render_mode, strict)
+
+
+def to_vector(
+    env: Any,
+    num_envs: int,
+    autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+    *,
+    render_mode: str | None = None,
+    strict: bool = False,
+    global_state: bool = False,
+) -> VectorAdapter:
+    """The game as a `gymnasium.vector.VectorEnv`, with one slot for each agent of each copy.
+
+    Args:
+        env: An id, a `zb.Env` or an upstream environment object.
+        num_envs: The number of copies. The result's `num_envs` is copies times agents.
+        autoreset_mode: Any of Gymnasium's three.
+        render_mode: None, `"rgb_array"` or `"human"`.
+        strict: Refuse an action that its mask rules out, instead of leaving it to the game.
+        global_state: Add `info["global_state"]`, for a centralised critic.
+    """
+    return VectorAdapter(
+        as_env(env),
+        num_envs,
+        autoreset_mode,
+        render_mode=render_mode,
+        strict=strict,
+        global_state=global_state,
+    )
+
+
+def to_sb3(
+    env: Any,
+    num_envs: int,
+    seed: int | None = None,
+    *,
+    render_mode: str | None = None,
+    strict: bool = False,
+    global_state: bool = False,
+    monitor: bool = True,
+) -> "SB3Adapter":
+    """The game as a Stable-Baselines3 `VecEnv`, in spaces that SB3 can learn on.
+
+    Args:
+        env: An id, a `zb.Env` or an upstream environment object.
+        num_envs: The number of copies. The result's `num_envs` is copies times agents.
+        seed: Copy `i` is seeded `seed + i` at the first reset.
+        render_mode: None, `"rgb_array"` or `"human"`.
+        strict: Refuse an action that its mask rules out, instead of leaving it to the game.
+        global_state: Add `info["global_state"]`, and `info["terminal_global_state"]` at an end.
+        monitor: Report `info["episode"]` from the game's raw rewards, as SB3's `Monitor` does.
+    """
+    import_extra("stable_baselines3", "sb3", "to_sb3")
+    from zoo_bridge.adapters.sb3 import SB3Adapter
+
+    return SB3Adapter(
+        as_env(env),
+        num_envs,
+        seed,
+        render_mode=render_mode,
+        strict=strict,
+        global_state=global_state,
+        monitor=monitor,
+    )

@@ -1,0 +1,96 @@
+"""Many small arrays as one buffer. With few copies, a call costs per array and not per byte."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from zoo_bridge.core.node import PyTree
+
+# A larger array costs more to copy into the buffer than to pass by itself.
+_MOST_ELEMENTS = 2048
+
+
+class _Place(NamedTuple):
+    index: int
+    span: slice
+    shape: tuple[int, ...]
+    dtype: Any
+
+
+def _fits_a_word(leaf: Any) -> bool:
+    if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.extended):
+        return False
+    dtype = np.dtype(leaf.dtype)
+    return dtype == np.float32 or (dtype.kind in "biu" and dtype.itemsize <= 4)
+
+
+class Packing:
+    """Converts trees shaped like `template` to lists of buffers and back.
+
+    The first buffer holds all small leaves as 32-bit words; the others are the remaining leaves.
+    """
+
+    def __init__(self, template: PyTree) -> None:
+        self.template = template
+        self._leaves, self._structure = jax.tree.flatten(template)
+        self._packed: list[_Place] = []
+        self._loose: list[int] = []
+        self._words = 0
+        for index, leaf in enumerate(self._leaves):
+            size = math.prod(leaf.shape)
+            if size <= _MOST_ELEMENTS and _fits_a_word(leaf):
+                span = slice(self._words, self._words + size)
+                self._packed.append(_Place(index, span, leaf.shape, np.dtype(leaf.dtype)))
+                self._words += size
+            else:
+                self._loose.append(index)
+
+    def pack(self, tree: PyTree) -> list[Array]:
+        leaves = self._structure.flatten_up_to(tree)
+        words = [jnp.zeros(0, jnp.int32)]
+        for index, _, _, dtype in self._packed:
+            flat = jnp.ravel(leaves[index]).astype(dtype)
+            words.append(flat.view(jnp.int32) if dtype.itemsize == 4 else flat.astype(jnp.int32))
+        # The cast drops weak types, which would compile the next call again.
+        loose = [leaves[index].astype(self._leaves[index].dtype) for index in self._loose]
+        return [jnp.concatenate(words), *loose]
+
+    def pack_on_host(self, tree: PyTree) -> list[np.ndarray]:
+        leaves = self._structure.flatten_up_to(tree)
+        words = np.empty(self._words, np.int32)
+        for index, span, _, dtype in self._packed:
+            flat = leaves[index].ravel()
+            words[span] = flat.view(np.int32) if dtype.itemsize == 4 else flat
+        return [words, *[leaves[index] for index in self._loose]]
+
+    def unpack(self, buffers: Sequence[Any]) -> PyTree:
+        """The tree, from JAX buffers, or as views into NumPy ones."""
+        words, *loose = buffers
+        leaves: list[Any] = [None] * len(self._leaves)
+        for index, span, shape, dtype in self._packed:
+            flat = words[span].view(dtype) if dtype.itemsize == 4 else words[span].astype(dtype)
+            leaves[index] = flat.reshape(shape)
+        for index, leaf in zip(self._loose, loose, strict=True):
+            leaves[index] = leaf
+        return self._structure.unflatten(leaves)
+
+    def fetch(self, buffers: Sequence[Array]) -> PyTree:
+        """The tree as NumPy arrays that the caller may keep and change."""
+        return self.unpack([np.asarray(buffer).copy() for buffer in buffers])
+
+    def blank(self) -> list[Any]:
+        """Buffers of zeros."""
+        loose = (self._leaves[index] for index in self._loose)
+        return [zeros(jax.ShapeDtypeStruct((self._words,), np.int32)), *map(zeros, loose)]
+
+
+def zeros(like: Any) -> Array:
+    """Zeros on the device, with no compile for each shape as `jnp.zeros` has."""
+    if jax.dtypes.issubdtype(like.dtype, jax.dtypes.extended):
+        return jnp.zeros(like.shape, like.dtype)
+    return jax.device_put(np.zeros(like.shape, like.dtype))

@@ -1,0 +1,212 @@
+"""How a consumer sees a game. A view is traced into the step, so the host only hands arrays on."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from gymnasium import Space
+from jax import Array
+
+from zoo_bridge.core import Env, TimeStep
+from zoo_bridge.core.env import Actions, State
+from zoo_bridge.core.errors import IncompatibleError
+from zoo_bridge.core.masks import component_sizes, flat_mask, playable_mask
+from zoo_bridge.core.node import PyTree
+from zoo_bridge.core.spaces import device_dtype, map_space, placeholder, same_spaces
+
+
+class Sight(NamedTuple):
+    """What there is to see at one moment of an episode."""
+
+    observation: PyTree
+    mask: PyTree
+    active: Array  # the agent's next action counts
+    global_state: PyTree
+    info: dict[str, PyTree]
+    agent_info: dict[str, PyTree]
+
+
+class Outcome(NamedTuple):
+    """What one step brought."""
+
+    reward: Array
+    terminated: Array
+    truncated: Array
+    totals: tuple[Array, Array] | None = None  # the episode's raw return and length so far
+
+
+class View(ABC):
+    """Pure maps, for one copy, between a consumer's arrays and the protocol's."""
+
+    @abstractmethod
+    def blank_actions(self, env: Env) -> PyTree:
+        """One copy's actions, as the consumer's side lays them out."""
+
+    @abstractmethod
+    def game_actions(self, env: Env, actions: PyTree) -> Actions:
+        """Those actions by agent."""
+
+    @abstractmethod
+    def begin(self, env: Env, state: State, first: TimeStep) -> tuple[PyTree, Sight]:
+        """The view's own memory and the sight, at the start of an episode."""
+
+    @abstractmethod
+    def advance(
+        self, env: Env, memory: PyTree, state: State, timestep: TimeStep
+    ) -> tuple[PyTree, Sight, Outcome]:
+        """The same after a step, with its outcome."""
+
+    @abstractmethod
+    def host_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape that the host has for an array with a leading axis of copies."""
+
+
+def _fitted(space: Space, value: PyTree, what: str) -> PyTree:
+    def fit(leaf: Any, array: Array) -> Array:
+        array = jnp.asarray(array)
+        lossy = jnp.issubdtype(array.dtype, jnp.floating) and leaf.dtype.kind != "f"
+        if array.shape != leaf.shape or lossy:
+            raise IncompatibleError(
+                f"{what} is {array.dtype}{list(array.shape)}, but its space is {leaf}. "
+                "Correct the declared space; zb.check(env) lists such faults."
+            )
+        return array.astype(device_dtype(leaf))
+
+    return map_space(fit, space, value)
+
+
+def _observations(env: Env, timestep: TimeStep) -> dict[str, PyTree]:
+    return {
+        agent: _fitted(
+            env.observation_space(agent), timestep.observation[agent], f"{agent}'s observation"
+        )
+        for agent in env.agents
+    }
+
+
+def _as_dicts(tree: PyTree) -> PyTree:
+    """Infos as nested dicts of arrays, whatever containers they came in."""
+    if isinstance(tree, Mapping):
+        return {str(key): _as_dicts(value) for key, value in tree.items()}
+    children, _ = jax.tree.flatten_with_path(tree, is_leaf=lambda node: node is not tree)
+    if len(children) == 1 and not children[0][0]:
+        return jnp.asarray(tree)
+    return {jax.tree_util.keystr(path, simple=True): _as_dicts(child) for path, child in children}
+
+
+class AgentView(View):
+    """A single copy, by agent, as PettingZoo and Gymnasium have it."""
+
+    def blank_actions(self, env: Env) -> PyTree:
+        return [placeholder(env.action_space(agent)) for agent in env.agents]
+
+    def game_actions(self, env: Env, actions: PyTree) -> Actions:
+        return dict(zip(env.agents, actions, strict=True))
+
+    def begin(self, env: Env, state: State, first: TimeStep) -> tuple[PyTree, Sight]:
+        active = first.acting & ~(first.terminated | first.truncated)
+        masks = {}
+        for agent, mask in first.action_mask.items():
+            space = env.action_space(agent)
+            masks[agent] = playable_mask(space, flat_mask(space, mask), jnp.bool(True))
+        infos = _as_dicts(first.info), _as_dicts(first.agent_info)
+        return (), Sight(_observations(env, first), masks, active, None, *infos)
+
+    def advance(
+        self, env: Env, memory: PyTree, state: State, timestep: TimeStep
+    ) -> tuple[PyTree, Sight, Outcome]:
+        truncated = timestep.truncated & ~timestep.terminated
+        outcome = Outcome(timestep.reward, timestep.terminated, truncated)
+        return *self.begin(env, state, timestep), outcome
+
+    def host_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape[1:]
+
+
+class _Slots(NamedTuple):
+    out: Array
+    active: Array
+    totals: tuple[Array, Array] | None
+
+
+class SlotView(View):
+    """Each agent of each copy as one slot of a vector environment. A copy's slots end together."""
+
+    def __init__(self, *, global_state: bool = False, totals: bool = False) -> None:
+        self._global_state = global_state
+        self._totals = totals
+
+    @staticmethod
+    def require_slots(env: Env) -> None:
+        """Refuse a game whose agents cannot share one policy's batch."""
+        if env.turn_based and len(env.agents) > 1:
+            raise IncompatibleError(
+                f"{env.name} is turn-based, so its players cannot step as one batch. Let "
+                "OpponentWrapper(game, pool) play the other seats, or use to_aec."
+            )
+        for space_of in (env.observation_space, env.action_space):
+            spaces = {agent: space_of(agent) for agent in env.agents}
+            if not same_spaces(spaces.values()):
+                raise IncompatibleError(
+                    f"The agents of {env.name} have unequal spaces: {spaces}. Wrap the game in "
+                    "wrappers.PadSpaces, or train one side with OpponentWrapper(learner=...)."
+                )
+
+    def blank_actions(self, env: Env) -> PyTree:
+        one = placeholder(env.action_space(env.agents[0]))
+        return jax.tree.map(lambda leaf: leaf[None].repeat(len(env.agents), axis=0), one)
+
+    def game_actions(self, env: Env, actions: PyTree) -> Actions:
+        return {
+            agent: jax.tree.map(lambda leaf, slot=slot: leaf[slot], actions)
+            for slot, agent in enumerate(env.agents)
+        }
+
+    def begin(self, env: Env, state: State, first: TimeStep) -> tuple[PyTree, Sight]:
+        out = first.terminated | first.truncated
+        active = first.acting & ~out
+        totals = jnp.zeros(out.shape, jnp.float32), jnp.zeros(out.shape, jnp.int32)
+        memory = _Slots(out, active, totals if self._totals else None)
+        return memory, self._sight(env, state, first, active)
+
+    def advance(
+        self, env: Env, memory: _Slots, state: State, timestep: TimeStep
+    ) -> tuple[PyTree, Sight, Outcome]:
+        def while_in(reward: Array) -> Array:
+            return jnp.where(memory.out.reshape((-1,) + (1,) * (reward.ndim - 1)), 0, reward)
+
+        done = timestep.done
+        out = timestep.terminated | timestep.truncated
+        # On the last step nobody acts any more, so it tells who played to the end.
+        active = jnp.where(done, memory.active, timestep.acting & ~out)
+        terminated = done & (timestep.terminated | memory.out)
+        totals = memory.totals
+        if totals is not None:
+            # With several objectives, only the scalarised reward has one sum.
+            counted = timestep.raw_reward if timestep.raw_reward.ndim == 1 else timestep.reward
+            totals = totals[0] + while_in(counted), totals[1] + 1
+        outcome = Outcome(while_in(timestep.reward), terminated, done & ~terminated, totals)
+        return _Slots(out, active, totals), self._sight(env, state, timestep, active), outcome
+
+    def host_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (shape[0] * shape[1], *shape[2:])
+
+    def _sight(self, env: Env, state: State, timestep: TimeStep, active: Array) -> Sight:
+        def in_every_slot(tree: PyTree) -> PyTree:
+            return jax.tree.map(lambda leaf: jnp.stack([leaf] * len(env.agents)), tree)
+
+        observations = _observations(env, timestep).values()
+        observation = jax.tree.map(lambda *leaves: jnp.stack(leaves), *observations)
+        mask = global_state = None
+        if timestep.action_mask:
+            space = env.action_space(env.agents[0])
+            anything = jnp.ones(sum(component_sizes(space)), bool)
+            masks = [flat_mask(space, timestep.action_mask.get(a, anything)) for a in env.agents]
+            mask = jax.vmap(playable_mask, (None, 0, 0))(space, jnp.stack(masks), active)
+        if self._global_state:
+            whole = env.global_state(state)
+            global_state = in_every_slot(_fitted(env.state_space, whole, "The global state"))  # type: ignore[arg-type]
+        info = in_every_slot(_as_dicts(timestep.info))
+        return Sight(observation, mask, active, global_state, info, _as_dicts(timestep.agent_info))
