@@ -7,10 +7,13 @@ from typing import Any
 from zoo_bridge.core import Env
 from zoo_bridge.core.errors import InvalidArgumentError
 from zoo_bridge.games.matrix import MatrixGame, rock_paper_scissors
+from zoo_bridge.games.poker import KuhnPoker, LeducPoker
 
-__all__ = ["MatrixGame"]
+__all__ = ["KuhnPoker", "LeducPoker", "MatrixGame"]
 
 _GAMES: dict[str, Callable[..., Env]] = {
+    "kuhn_poker": KuhnPoker,
+    "leduc_poker": LeducPoker,
     "matrix": MatrixGame,
     "rock_paper_scissors": rock_paper_scissors,
 }
