@@ -1,20 +1,24 @@
-"""Any JaxMARL environment as an `Env`. Each family overrides what it does differently."""
+"""What the families share: from `reset` and `step_env` to timesteps."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from numbers import Number
+from typing import Any, ClassVar, NamedTuple, Self
 
 import gymnasium
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
+from jaxmarl.environments import MultiAgentEnv
 
 from zoo_bridge.core import Env, TimeStep
 from zoo_bridge.core.batching import strongly_typed
 from zoo_bridge.core.env import Actions, State
+from zoo_bridge.core.masks import component_sizes, flat_mask
 from zoo_bridge.core.node import PyTree
-from zoo_bridge.core.spaces import device_dtype, map_space
-from zoo_bridge.suites._foreign import to_gymnasium
+from zoo_bridge.core.spaces import device_dtype, map_space, placeholder
+from zoo_bridge.suites._foreign import fitted_space, to_gymnasium
+
+Infos = tuple[dict[str, PyTree], dict[str, PyTree]]
 
 
 class Transition(NamedTuple):
@@ -28,31 +32,38 @@ class Transition(NamedTuple):
 
 
 class Family(Env):
-    """A family of JaxMARL games. Its state is the upstream environment's own.
+    """A family of JaxMARL games. A subclass overrides the steps in which its games differ.
 
     Attributes:
         games: Each id of the family, with the upstream class that it builds.
         upstream_types: The classes whose instances belong to the family.
     """
 
-    games: ClassVar[Mapping[str, Any]] = {}
-    upstream_types: ClassVar[tuple[type, ...]] = ()
+    games: ClassVar[Mapping[str, Any]]
+    upstream_types: ClassVar[tuple[type, ...]]
 
     def __init__(self, upstream: Any) -> None:
         self.upstream = upstream
         self.name = type(upstream).__name__
         self.agents = self._agent_names()
-        observations, state = jax.eval_shape(self._reset, jax.random.key(0))
+        self._action_spaces = {agent: self._true_action_space(agent) for agent in self.agents}
+        key = jax.random.key(0)
+        observations, state = jax.eval_shape(lambda: strongly_typed(self._reset(key)))
         self._observation_spaces = {
             agent: self._true_observation_space(agent, observations[agent]) for agent in self.agents
         }
-        self._action_spaces = {agent: self._true_action_space(agent) for agent in self.agents}
-        if type(self).global_state is not Env.global_state:
-            self.state_space = unbounded(jax.eval_shape(self.global_state, state))
+        # Upstream has infos only after a step, and a reset needs the same keys.
+        idle = {agent: placeholder(space) for agent, space in self._action_spaces.items()}
+        self._info_shapes = jax.eval_shape(
+            lambda state: strongly_typed(self._infos(self._transition(state, idle, key))), state
+        )
+        whole = jax.eval_shape(self._global_state, state)
+        if whole is not None:
+            self.state_space = fitted_space(None, whole)
 
     @classmethod
-    def build(cls, name: str, max_cycles: int | None, options: dict[str, Any]) -> Any:
-        """The upstream environment of an id, with a limit that allows `max_cycles` steps."""
+    def make(cls, name: str, max_cycles: int | None, options: dict[str, Any]) -> Self:
+        """The game of an id, with a limit of its own that allows `max_cycles` steps."""
         raise NotImplementedError
 
     def observation_space(self, agent: str) -> gymnasium.Space:
@@ -64,55 +75,47 @@ class Family(Env):
     def reset(self, key: Array) -> tuple[State, TimeStep]:
         observations, state = strongly_typed(self._reset(key))
         nobody = jnp.zeros(len(self.agents), bool)
-        reward = jnp.zeros(len(self.agents))
-        return state, self._timestep(state, observations, reward, nobody, nobody, None)
+        info, agent_info = jax.tree.map(jnp.zeros_like, self._info_shapes)
+        return state, TimeStep(
+            observation=self._in_spaces(observations),
+            reward=jnp.zeros(len(self.agents), jnp.float32),
+            terminated=nobody,
+            truncated=nobody,
+            action_mask=self._flat_masks(state),
+            acting=self._for_each(self._acting(state)),
+            info=info,
+            agent_info=agent_info,
+        )
 
     def step(self, state: State, actions: Actions, key: Array) -> tuple[State, TimeStep]:
-        ordered = {agent: jax.tree.map(jnp.asarray, actions[agent]) for agent in self.agents}
-        transition = self._step(key, state, ordered)
-        terminated, truncated = (
-            jnp.broadcast_to(flag, len(self.agents)) for flag in self._ends(transition)
-        )
-        reward = self._stack(transition.rewards)
+        transition = self._transition(state, actions, key)
         after = jax.tree.map(_typed_like, transition.state, state)
-        return after, self._timestep(
-            after, transition.observations, reward, terminated, truncated, transition.info
-        )
-
-    def _timestep(
-        self,
-        state: State,
-        observations: Any,
-        reward: Array,
-        terminated: Array,
-        truncated: Array,
-        upstream_info: Any,
-    ) -> TimeStep:
-        def in_dtype(space: gymnasium.Space, value: Array) -> Array:
-            return jnp.asarray(value).astype(device_dtype(space))
-
-        return TimeStep(
-            observation={
-                agent: map_space(in_dtype, self.observation_space(agent), observations[agent])
-                for agent in self.agents
-            },
-            reward=reward.astype(jnp.float32),
+        terminated, truncated = map(self._for_each, self._ends(transition))
+        out = terminated | truncated | self._done_agents(transition)
+        info, agent_info = jax.tree.map(_typed_like, self._infos(transition), self._info_shapes)
+        return after, TimeStep(
+            observation=self._in_spaces(transition.observations),
+            reward=self._stacked(transition.rewards).astype(jnp.float32),
             terminated=terminated,
             truncated=truncated,
-            action_mask={agent: mask.astype(bool) for agent, mask in self._masks(state).items()},
-            acting=self._acting(state) & ~(terminated | truncated),
-            info=strongly_typed(self._info(state, upstream_info)),
-            agent_info=strongly_typed(self._agent_info(state, upstream_info)),
+            action_mask=self._flat_masks(after),
+            acting=self._acting(after) & ~out,
+            info=info,
+            agent_info=agent_info,
         )
 
-    def _stack(self, by_agent: Mapping[str, Array]) -> Array:
-        return jnp.stack([jnp.reshape(by_agent[agent], ()) for agent in self.agents])
+    def global_state(self, state: State) -> PyTree:
+        if self.state_space is None:
+            return super().global_state(state)
+        return self._global_state(state)
+
+    # What a family may override.
 
     def _agent_names(self) -> tuple[str, ...]:
         return tuple(self.upstream.agents)
 
-    def _true_observation_space(self, agent: str, example: PyTree) -> gymnasium.Space:
-        return unbounded(example)
+    def _true_observation_space(self, agent: str, emitted: PyTree) -> gymnasium.Space:
+        return fitted_space(to_gymnasium(self.upstream.observation_space(agent)), emitted)
 
     def _true_action_space(self, agent: str) -> gymnasium.Space:
         return to_gymnasium(self.upstream.action_space(agent))
@@ -123,37 +126,87 @@ class Family(Env):
     def _step(self, key: Array, state: State, actions: Actions) -> Transition:
         return Transition(*self.upstream.step_env(key, state, actions))
 
-    def _ends(self, transition: Transition) -> tuple[Array | bool, Array | bool]:
-        """Terminated and truncated, for all agents or for each. Default: only a limit ends it."""
-        return False, transition.dones["__all__"]
+    def _cut_off(self, transition: Transition) -> Array | bool:
+        """Whether a limit, not a rule, is what ends the game, should it end now."""
+        return False
 
-    def _masks(self, state: State) -> dict[str, Array]:
-        return {}
+    def _ends(self, transition: Transition) -> tuple[Array, Array]:
+        """Terminated and truncated, for all agents or for each."""
+        over, cut_off = transition.dones["__all__"], self._cut_off(transition)
+        return jnp.logical_and(over, jnp.logical_not(cut_off)), jnp.logical_and(over, cut_off)
+
+    def _masks(self, state: State) -> Mapping[str, PyTree]:
+        return self.upstream.get_avail_actions(state) if self._defines("get_avail_actions") else {}
 
     def _acting(self, state: State) -> Array | bool:
         return True
 
-    def _info(self, state: State, upstream_info: Any) -> dict[str, PyTree]:
-        """`TimeStep.info`. `upstream_info` is None at a reset."""
-        return {}
+    def _infos(self, transition: Transition) -> Infos:
+        """The numbers in upstream's info: those about the game, and those keyed by agent."""
+        info, agent_info = {}, {}
+        for name, value in transition.info.items():
+            if not all(
+                isinstance(x, Number) or hasattr(x, "dtype") for x in jax.tree.leaves(value)
+            ):
+                continue
+            if isinstance(value, Mapping) and value.keys() >= set(self.agents):
+                parts = (value[agent] for agent in self.agents)
+                agent_info[name] = jax.tree.map(lambda *leaves: jnp.stack(leaves), *parts)
+            else:
+                info[name] = value
+        return info, agent_info
 
-    def _agent_info(self, state: State, upstream_info: Any) -> dict[str, PyTree]:
-        """`TimeStep.agent_info`. `upstream_info` is None at a reset."""
-        return {}
+    def _global_state(self, state: State) -> PyTree:
+        """The global state, or None if there is none. Default: all observations in a row."""
+        return self._in_a_row(self._by_agent(self.upstream.get_obs(state)))
 
-    def _concatenated(self, observations: Mapping[str, Array]) -> Array:
-        flat = [jnp.ravel(observations[agent]) for agent in self.agents]
-        return jnp.concatenate(flat).astype(jnp.float32)
+    # What they all use.
+
+    def _by_agent(self, observations: Any) -> list[PyTree]:
+        return [observations[agent] for agent in self.agents]
+
+    def _defines(self, method: str) -> bool:
+        """Whether upstream has `method`, other than as the base class's placeholder."""
+        inherited = getattr(MultiAgentEnv, method, None)
+        own = vars(self.upstream).get(method, getattr(type(self.upstream), method, inherited))
+        return own is not inherited
+
+    def _transition(self, state: State, actions: Actions, key: Array) -> Transition:
+        # Coin Game reads its actions by position.
+        ordered = {agent: jax.tree.map(jnp.asarray, actions[agent]) for agent in self.agents}
+        return self._step(key, state, ordered)
+
+    def _done_agents(self, transition: Transition) -> Array:
+        dones = {agent: transition.dones.get(agent, False) for agent in self.agents}
+        return self._stacked(dones).astype(bool)
+
+    def _flat_masks(self, state: State) -> dict[str, Array]:
+        discrete = [agent for agent in self.agents if component_sizes(self.action_space(agent))]
+        masks = self._masks(state) if discrete else {}
+        return {a: flat_mask(self.action_space(a), masks[a]) for a in discrete if a in masks}
+
+    def _in_spaces(self, observations: Any) -> dict[str, PyTree]:
+        def cast(space: gymnasium.Space, value: Array) -> Array:
+            return jnp.asarray(value).astype(device_dtype(space))
+
+        return {a: map_space(cast, self.observation_space(a), observations[a]) for a in self.agents}
+
+    def _for_each(self, flag: Array | bool) -> Array:
+        return jnp.broadcast_to(flag, (len(self.agents),))
+
+    def _stacked(self, by_agent: Mapping[str, Any]) -> Array:
+        return jnp.stack([jnp.asarray(by_agent[agent]).reshape(()) for agent in self.agents])
+
+    @staticmethod
+    def _in_a_row(tree: PyTree) -> Array:
+        leaves = jax.tree.leaves(tree)
+        return jnp.concatenate([jnp.ravel(leaf).astype(jnp.float32) for leaf in leaves])
 
 
-def unbounded(example: Any) -> gymnasium.spaces.Box:
-    """The space of all floating-point arrays of this shape and dtype."""
-    return gymnasium.spaces.Box(-np.inf, np.inf, example.shape, example.dtype)
-
-
-def _typed_like(new: Array, old: Array) -> Array:
+def _typed_like(value: Any, model: Any) -> Array:
     """With x64, upstream's `reset` and `step_env` disagree on the width of some numbers."""
-    new, dtype = strongly_typed(new), jnp.result_type(old)
-    kinds = (jnp.floating, jnp.integer)
-    same_kind = any(jnp.issubdtype(new.dtype, k) and jnp.issubdtype(dtype, k) for k in kinds)
-    return new.astype(dtype) if same_kind else new
+    array: Array = strongly_typed(value)
+    for kind in (jnp.floating, jnp.integer):
+        if jnp.issubdtype(array.dtype, kind) and jnp.issubdtype(jnp.result_type(model), kind):
+            return array.astype(jnp.result_type(model))
+    return array

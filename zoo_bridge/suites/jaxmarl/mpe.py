@@ -1,7 +1,6 @@
 """MPE: particles that move, collide and talk."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from jax import Array
@@ -12,7 +11,7 @@ from zoo_bridge.core.errors import whole_number
 from zoo_bridge.core.spaces import placeholder
 from zoo_bridge.suites._foreign import figure_to_rgb, keyword_names, offscreen_figure, to_gymnasium
 from zoo_bridge.suites.jaxmarl.base import Family, Transition
-from zoo_bridge.suites.jaxmarl.options import check_choice, construct, translated
+from zoo_bridge.suites.jaxmarl.options import check_choice, construct, translate
 
 # What a scenario passes on to the base class, which ignores any other keyword.
 _PHYSICS = (
@@ -60,7 +59,7 @@ _MPE2_COUNTS = {
 
 
 class Mpe(Family):
-    """Always ends by its time limit. The global state is all observations in a row."""
+    """Upstream checks its limit before it counts the step, so it plays `max_steps + 1` steps."""
 
     games: ClassVar = {name: scenario for name, (scenario, _) in _SCENARIOS.items()}
     upstream_types = (environments.SimpleMPE,)
@@ -74,27 +73,25 @@ class Mpe(Family):
             self.teams = {"adversary": hunters, "agent": prey}
 
     @classmethod
-    def build(cls, name: str, max_cycles: int | None, options: dict[str, Any]) -> Any:
+    def make(cls, name: str, max_cycles: int | None, options: dict[str, Any]) -> Self:
         scenario, fixed = _SCENARIOS[name]
         counts = _MPE2_COUNTS.get(name, {})
-        accepted = [*keyword_names(scenario), *(n for n in _PHYSICS if n not in fixed), *counts]
+        also = [*_PHYSICS, *counts]
         for alias in counts.keys() & options.keys():
             count = whole_number(alias, options.pop(alias), minimum=int(alias != "num_obstacles"))
-            options = translated(options, alias, dict.fromkeys(counts[alias], count))
-        if "action_type" in accepted:
-            accepted.append("continuous_actions")
+            translate(options, alias, dict.fromkeys(counts[alias], count))
+        if "action_type" in keyword_names(scenario):
+            also.append("continuous_actions")
             check_choice(options, "action_type", ["Discrete", "Continuous"])
             check_choice(options, "continuous_actions", [False, True])
             if "continuous_actions" in options:
                 kind = "Continuous" if options.pop("continuous_actions") else "Discrete"
-                options = translated(options, "continuous_actions", {"action_type": kind})
+                translate(options, "continuous_actions", {"action_type": kind})
         if max_cycles is not None:
-            options = translated(options, "max_cycles", {"max_steps": max_cycles - 1})
+            translate(options, "max_cycles", {"max_steps": max_cycles - 1})
         check_choice(options, "score_function", ["sum", "min"])
-        return construct(name, scenario, _PRESETS.get(name, {}) | options, accepted)
-
-    def global_state(self, state: State) -> Array:
-        return self._concatenated(self.upstream.get_obs(state))
+        options = _PRESETS.get(name, {}) | options
+        return cls(construct(name, scenario, options, also=also, without=fixed))
 
     def render(self, state: State) -> np.ndarray:
         # Upstream's visualizer prints, and opens its figure through pyplot.
@@ -108,7 +105,9 @@ class Mpe(Family):
         axes.set_axis_off()
         entities = list(zip(positions, np.asarray(game.rad), game.colour, strict=False))
         for position, radius, colour in reversed(entities):  # agents on top of landmarks
-            axes.add_patch(Circle(position, radius, color=np.asarray(colour) / 255, alpha=0.8))
+            # The landmarks of simple_push and simple_crypto have no RGB colour.
+            shade = np.asarray(colour) / 255 if np.shape(colour) == (3,) else "grey"
+            axes.add_patch(Circle(position, radius, color=shade, alpha=0.8))
         messages = [
             f"{agent} says {np.argmax(message)}"
             for agent, message in zip(game.agents, np.asarray(state.c), strict=True)
@@ -124,10 +123,13 @@ class Mpe(Family):
 
     def _step(self, key: Array, state: State, actions: Actions) -> Transition:
         game = self.upstream
-        everyone: Mapping[str, Any] = {
+        everyone = {
             agent: actions[agent]
             if agent in actions
             else placeholder(to_gymnasium(game.action_space(agent)))
             for agent in game.agents
         }
         return super()._step(key, state, everyone)
+
+    def _cut_off(self, transition: Transition) -> Array:
+        return transition.state.step > self.upstream.max_steps

@@ -4,27 +4,36 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from zoo_bridge.core.errors import InvalidArgumentError
-from zoo_bridge.suites._foreign import check_options, silenced
+from zoo_bridge.suites._foreign import check_options, keyword_names
 
 
-def translated(options: Mapping[str, Any], ours: str, theirs: Mapping[str, Any]) -> dict[str, Any]:
-    """`options` with the upstream ones that the option `ours` stands for."""
-    for name in theirs.keys() & options.keys():
-        raise InvalidArgumentError(f"{ours} and {name} set the same thing. Pass one of them.")
-    return {**options, **theirs}
+def refuse_beside(options: Mapping[str, Any], given: str, rivals: Iterable[str]) -> None:
+    """Refuse the options that `given` would overrule."""
+    for name in rivals:
+        if name in options:
+            raise InvalidArgumentError(f"{given} already sets {name}. Pass only one of them.")
 
 
-def check_choice(options: Mapping[str, Any], name: str, choices: Iterable[Any]) -> None:
+def translate(options: dict[str, Any], given: str, meaning: Mapping[str, Any]) -> None:
+    """Add the upstream options that `given` stands for."""
+    refuse_beside(options, given, meaning)
+    options.update(meaning)
+
+
+def check_choice(options: Mapping[str, Any], name: str, choices: list[Any]) -> None:
     """Refuse a value that upstream would take for another one, or fail on much later."""
-    choices = list(choices)
     if name in options and options[name] not in choices:
         raise InvalidArgumentError(f"{name} must be one of {choices}, not {options[name]!r}.")
 
 
 def construct(
-    name: str, constructor: Callable[..., Any], options: Mapping[str, Any], accepted: Iterable[str]
+    name: str,
+    game: Callable[..., Any],
+    options: Mapping[str, Any],
+    *,
+    also: Iterable[str] = (),
+    without: Iterable[str] = (),
 ) -> Any:
-    """`constructor(**options)`, silently, if all options are among the accepted ones."""
-    check_options(f"jaxmarl/{name}", options, list(accepted))
-    with silenced():
-        return constructor(**options)
+    """`game(**options)`, which accepts the keywords it names, `also` some and `without` others."""
+    check_options(f"jaxmarl/{name}", options, {*keyword_names(game), *also}.difference(without))
+    return game(**options)

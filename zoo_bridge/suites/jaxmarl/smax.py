@@ -1,6 +1,6 @@
 """SMAX: two armies, both played by agents or one by a script."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import gymnasium
 import jax
@@ -14,9 +14,9 @@ from jaxmarl.environments.smax.smax_env import MAP_NAME_TO_SCENARIO
 from zoo_bridge.core.env import State
 from zoo_bridge.core.errors import InvalidArgumentError, unknown_id
 from zoo_bridge.core.node import PyTree
-from zoo_bridge.suites._foreign import figure_to_rgb, keyword_names, offscreen_figure
-from zoo_bridge.suites.jaxmarl.base import Family, Transition
-from zoo_bridge.suites.jaxmarl.options import check_choice, construct, translated
+from zoo_bridge.suites._foreign import figure_to_rgb, fitted_space, keyword_names, offscreen_figure
+from zoo_bridge.suites.jaxmarl.base import Family, Infos, Transition
+from zoo_bridge.suites.jaxmarl.options import check_choice, construct, refuse_beside, translate
 
 _SET_BY_SCENARIO = (
     *("num_allies", "num_enemies"),
@@ -43,7 +43,7 @@ class Smax(Family):
             self.teams = {"ally": self.agents[:allies], "enemy": self.agents[allies:]}
 
     @classmethod
-    def build(cls, name: str, max_cycles: int | None, options: dict[str, Any]) -> Any:
+    def make(cls, name: str, max_cycles: int | None, options: dict[str, Any]) -> Self:
         game = cls.games[name]
         if game is LearnedPolicyEnemySMAX and not {"policy", "params"} <= options.keys():
             raise InvalidArgumentError(
@@ -56,14 +56,11 @@ class Smax(Family):
                 raise unknown_id("SMAX scenario", scenario, MAP_NAME_TO_SCENARIO)
             options["scenario"] = MAP_NAME_TO_SCENARIO[scenario]
         if scenario is not None:
-            translated(options, "scenario", dict.fromkeys(_SET_BY_SCENARIO))
+            refuse_beside(options, "scenario", _SET_BY_SCENARIO)
         if max_cycles is not None:
-            options = translated(options, "max_cycles", {"max_steps": max_cycles - 1})
+            translate(options, "max_cycles", {"max_steps": max_cycles - 1})
         check_choice(options, "attack_mode", ["closest", "random"])
-        return construct(name, game, options, [*keyword_names(game), *keyword_names(SMAX)])
-
-    def global_state(self, state: State) -> Array:
-        return self.upstream.get_world_state(state)
+        return cls(construct(name, game, options, also=keyword_names(SMAX)))
 
     def render(self, state: State) -> np.ndarray:
         # Upstream's drawing needs the actions, and pastes a picture of its axes into those axes.
@@ -93,32 +90,26 @@ class Smax(Family):
         alive, allies = self._units(state).unit_alive, self.upstream.num_allies
         return alive[:allies].any(), alive[allies:].any()
 
-    def _ends(self, transition: Transition) -> tuple[Array, Array]:
+    def _true_observation_space(self, agent: str, emitted: PyTree) -> gymnasium.Space:
+        # Upstream declares [-1, 1], but a unit that is pushed over the edge is further out.
+        return fitted_space(None, emitted)
+
+    def _cut_off(self, transition: Transition) -> Array:
         allies, enemies = self._survivors(transition.state)
-        over = transition.dones["__all__"]
-        timed_out = (
-            allies & enemies & (self._units(transition.state).step > self.upstream.max_steps)
-        )
-        return over & ~timed_out, over & timed_out
+        return allies & enemies & (self._units(transition.state).step > self.upstream.max_steps)
 
-    def _masks(self, state: State) -> dict[str, Array]:
-        if not isinstance(self.action_space(self.agents[0]), gymnasium.spaces.Discrete):
-            return {}
-        return self.upstream.get_avail_actions(state)
+    def _infos(self, transition: Transition) -> Infos:
+        info, agent_info = super()._infos(transition)
+        allies, enemies = self._survivors(transition.state)
+        if self._two_sided:
+            is_ally = np.arange(len(self.agents)) < self.upstream.num_allies
+            agent_info["won_episode"] = jnp.where(is_ally, allies & ~enemies, enemies & ~allies)
+        else:
+            info["won_episode"] = allies & ~enemies
+        return info, agent_info
 
-    def _acting(self, state: State) -> Array:
-        return self._units(state).unit_alive[: len(self.agents)]
-
-    def _info(self, state: State, upstream_info: Any) -> dict[str, PyTree]:
-        allies, enemies = self._survivors(state)
-        return {} if self._two_sided else {"won_episode": allies & ~enemies}
-
-    def _agent_info(self, state: State, upstream_info: Any) -> dict[str, PyTree]:
-        if not self._two_sided:
-            return {}
-        allies, enemies = self._survivors(state)
-        is_ally = np.arange(len(self.agents)) < self.upstream.num_allies
-        return {"won_episode": jnp.where(is_ally, allies & ~enemies, enemies & ~allies)}
+    def _global_state(self, state: State) -> Array:
+        return self.upstream.get_world_state(state)
 
     def __getstate__(self) -> dict[str, Any]:
         attributes = super().__getstate__()

@@ -1,0 +1,77 @@
+"""JaxNav: robots with lidar that drive to their goals."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxmarl import environments
+
+from zoo_bridge.core.env import Actions, State
+from zoo_bridge.suites._foreign import figure_to_rgb, offscreen_figure, silenced
+from zoo_bridge.suites.jaxmarl.base import Family, Infos, Transition
+from zoo_bridge.suites.jaxmarl.options import check_choice, construct, translate
+
+_PER_ROBOT = ("GoalR", "AgentC", "MapC", "TimeO", "NumC", "Return")
+# Upstream fails in its first step with any value of these but the default.
+_UNFINISHED = ("do_sep_reward", "normalise_obs")
+
+
+class JaxNav(Family):
+    """A robot that has stopped still earns a share of the others' reward, so it stays in."""
+
+    games: ClassVar = {"jaxnav": environments.JaxNav}
+    upstream_types = (environments.JaxNav,)
+
+    def __init__(self, upstream: Any) -> None:
+        super().__init__(upstream)
+        self.time_limit = int(upstream.max_steps)
+
+    @classmethod
+    def make(cls, name: str, max_cycles: int | None, options: dict[str, Any]) -> Self:
+        check_choice(options, "act_type", ["Continuous", "Discrete"])
+        if max_cycles is not None:
+            translate(options, "max_cycles", {"max_steps": max_cycles})
+        return cls(construct(name, cls.games[name], options, without=_UNFINISHED))
+
+    def render(self, state: State) -> np.ndarray:
+        figure = offscreen_figure(figsize=(5, 5), dpi=100)
+        axes = figure.add_axes((0, 0, 1, 1))
+        state = jax.tree.map(jnp.asarray, state)
+        self.upstream.init_render(axes, state, lidar=False, ticks_off=True)
+        return figure_to_rgb(figure)
+
+    def _reset(self, key: Array) -> tuple[Any, State]:
+        with silenced():  # some maps print while they are traced
+            return super()._reset(key)
+
+    def _step(self, key: Array, state: State, actions: Actions) -> Transition:
+        with silenced():  # so do discrete actions
+            return super()._step(key, state, actions)
+
+    def _cut_off(self, transition: Transition) -> Array:
+        state = transition.state
+        finished = state.goal_reached | state.move_term | state.term
+        return (state.step >= self.upstream.max_steps) & ~finished
+
+    def _masks(self, state: State) -> Mapping[str, Array]:
+        # Upstream's is a pair of ones, whatever the action space.
+        inherited = type(self.upstream).get_avail_actions is environments.JaxNav.get_avail_actions
+        return {} if inherited else super()._masks(state)
+
+    def _acting(self, state: State) -> Array:
+        return ~state.move_term
+
+    def _infos(self, transition: Transition) -> Infos:
+        info, agent_info = super()._infos(transition)
+        if self.upstream.info_by_agent:
+            agent_info |= {name: info.pop(name) for name in _PER_ROBOT if name in info}
+        # It means "was done a step ago", and would be read as the timestep's flag.
+        info.pop("terminated", None)
+        agent_info.pop("terminated", None)
+        return info, agent_info
+
+    def _global_state(self, state: State) -> Array:
+        return self.upstream.get_world_state(state)
