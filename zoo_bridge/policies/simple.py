@@ -16,6 +16,9 @@ from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import random_member
 from zoo_bridge.policies.base import Policy
 
+_ARRAYS = (jax.Array, np.ndarray, np.number, np.bool_)
+_CONTAINERS = (dict, list, tuple)
+
 
 class JaxPolicy(Policy):
     """A policy from a pure function: a Flax or Equinox network, a table or a script.
@@ -24,8 +27,9 @@ class JaxPolicy(Policy):
         apply: `apply(params, observation, mask, key) -> action`, for one agent. With `memory`, it
             is `apply(params, memory, observation, mask, key) -> (memory, action)`. Policies that
             share one function object share compiled code.
-        params: Any pytree. Its arrays and floats are copied as weights. Other leaves, such as the
-            activation of an Equinox module, count as architecture.
+        params: Any pytree. Its arrays are copied as weights, and so are the numbers in its plain
+            containers. Other leaves, such as an Equinox module's activation, sizes and flags,
+            count as architecture.
         memory: The memory at the start of an episode, for a recurrent policy.
         probabilities: `probabilities(params, observation, mask) -> [actions]`, for exact
             exploitability. With `memory`, that comes after `params` here too.
@@ -47,9 +51,10 @@ class JaxPolicy(Policy):
             )
         leaves, self._structure = jax.tree.flatten(params)
         self.apply = apply
-        self.weights = [jnp.array(leaf) for leaf in leaves if _is_weight(leaf)]
-        self.memory = jax.tree.map(lambda leaf: jnp.array(np.asarray(leaf)), memory)
-        self._constants = tuple(None if _is_weight(leaf) else leaf for leaf in leaves)
+        marked = list(zip(leaves, _which_are_weights(params), strict=True))
+        self.weights = [_copy(leaf) for leaf, is_weight in marked if is_weight]
+        self.memory = jax.tree.map(_copy, memory)
+        self._constants = tuple(None if is_weight else leaf for leaf, is_weight in marked)
         self._probabilities = probabilities
 
     @property
@@ -75,8 +80,19 @@ class JaxPolicy(Policy):
         return self._probabilities(self.params, *remembered, observation, mask)
 
 
-def _is_weight(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | np.number | np.bool_ | float | int)
+def _which_are_weights(params: PyTree) -> list[bool]:
+    """For each leaf. A module branches and loops on its own Python numbers, so those stay."""
+    parts = jax.tree.leaves(params, is_leaf=lambda part: not isinstance(part, _CONTAINERS))
+    return [
+        isinstance(leaf, _ARRAYS) or (leaf is part and isinstance(leaf, int | float))
+        for part in parts
+        for leaf in jax.tree.leaves(part)
+    ]
+
+
+def _copy(leaf: Any) -> Array:
+    # Through NumPy, a Python number gets a strong type.
+    return jnp.array(leaf) if isinstance(leaf, jax.Array) else jnp.asarray(np.array(leaf))
 
 
 class RandomPolicy(Policy):

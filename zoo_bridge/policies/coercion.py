@@ -1,0 +1,35 @@
+"""Whatever a user offers as an opponent, as a `Policy`."""
+
+import os
+from typing import Any
+
+from zoo_bridge.core.errors import InvalidArgumentError
+from zoo_bridge.policies.base import Policy
+from zoo_bridge.policies.host import HostPolicy
+from zoo_bridge.policies.malib import MalibPolicy
+from zoo_bridge.policies.sb3.conversion import from_sb3, is_sb3
+
+
+def as_policy(opponent: Any) -> Policy:
+    """A `Policy` as it is, and any other kind of opponent converted with default settings.
+
+    An SB3 model, its policy or the path of its `.zip` goes through `from_sb3`. An object with
+    MALib's `compute_action`, or a Python function, plays on the host.
+    """
+    if isinstance(opponent, Policy):
+        return opponent
+    if isinstance(opponent, type):
+        raise InvalidArgumentError(
+            f"{opponent.__name__} is a class. Pass an instance: {opponent.__name__}(...)."
+        )
+    if isinstance(opponent, str | os.PathLike) or is_sb3(opponent):
+        return from_sb3(opponent)
+    if callable(getattr(opponent, "compute_action", None)):
+        return MalibPolicy(opponent)
+    if callable(opponent):
+        return HostPolicy(opponent)
+    raise InvalidArgumentError(
+        f"A {type(opponent).__name__} cannot play. Pass a Policy such as JaxPolicy(apply, params), "
+        "an SB3 model or the path of its .zip, an object with MALib's compute_action, or a "
+        "function of (observation, mask)."
+    )

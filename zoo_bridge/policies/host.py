@@ -1,0 +1,205 @@
+"""Policies that cannot be compiled, and so play in Python between the parts of a step."""
+
+import contextlib
+import inspect
+import random
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Discrete
+from jax import Array
+
+from zoo_bridge.core.errors import InvalidArgumentError, OpponentError
+from zoo_bridge.core.node import PyTree
+from zoo_bridge.core.spaces import device_dtype, map_space, placeholder
+from zoo_bridge.policies.base import Policy
+from zoo_bridge.policies.torch_state import as_array, frozen_copy
+
+_global_generators = threading.RLock()
+_already_told: set[str] = set()
+
+
+class HostPolicyWarning(UserWarning):
+    """An opponent plays in Python, which is slower than inside the compiled step."""
+
+
+class HostPolicy(Policy):
+    """A policy from any Python function, which gets NumPy arrays.
+
+    Args:
+        function: `function(observation, mask, rng) -> action`, where `rng` is a NumPy generator.
+            It may leave out `rng`, or `mask` and `rng`. With `memory`, it is
+            `function(memory, observation, mask, rng) -> (memory, action)`.
+        batched: The function takes all decisions that are due at once, along a leading axis.
+        memory: The arrays that the function remembers, as they are at the start of an episode.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], *, batched: bool = False, memory: PyTree = None
+    ) -> None:
+        self.batched = batched
+        self._argument_count = _argument_count(function, memory is not None)
+        name = getattr(function, "__qualname__", type(function).__qualname__)
+        self._adopt(frozen_copy(function), memory, f"The Python policy {name}")
+
+    def _adopt(self, player: Any, memory: PyTree, subject: str) -> None:
+        self.player = player
+        self.memory = () if memory is None else jax.tree.map(_as_on_device, memory)
+        self.game_spaces: tuple[Space, Space] | None = None
+        if subject not in _already_told:
+            _already_told.add(subject)
+            warnings.warn(
+                f"{subject} plays on the host, which is slower than the compiled step.",
+                HostPolicyWarning,
+                stacklevel=3,
+            )
+
+    def fitted(self, observation_space: Space, action_space: Space) -> "HostPolicy":
+        return self.replace(game_spaces=(observation_space, action_space))
+
+    def initial_memory(self) -> PyTree:
+        return self.memory
+
+    def decide(
+        self, memory: PyTree, observations: PyTree, masks: np.ndarray | None, seeds: np.ndarray
+    ) -> tuple[PyTree, PyTree]:
+        """The next memory and the action of each decision along the leading axis, in NumPy.
+
+        The global generators of Python, NumPy and torch are seeded from `seeds` for the call and
+        then put back. The results have the dtypes of the memory and of the action space.
+        """
+        # Copies, since what JAX hands to a callback is read-only.
+        memory, observations, masks, seeds = jax.tree.map(
+            np.array, (memory, observations, masks, seeds)
+        )
+        space = self._action_space(masks)
+        with _seeded_globals(seeds):
+            memory, actions = self._decide(memory, observations, masks, seeds)
+        memory = jax.tree.map(
+            lambda like, new: np.asarray(new, like.dtype).reshape(len(seeds), *like.shape),
+            self.initial_memory(),
+            memory,
+        )
+        return memory, map_space(lambda *pair: _checked(*pair, len(seeds)), space, actions)
+
+    def step(
+        self, memory: PyTree, observation: PyTree, mask: Array | None, key: Array
+    ) -> tuple[PyTree, PyTree]:
+        def call(*arguments: Any) -> PyTree:
+            batch = arguments[-1].shape  # the axes of every vmap around this step
+            count = int(np.prod(batch))
+            flat = jax.tree.map(
+                lambda x: np.asarray(x).reshape(count, *x.shape[len(batch) :]), arguments
+            )
+            return jax.tree.map(lambda x: x.reshape(batch + x.shape[1:]), self.decide(*flat))
+
+        mask = None if mask is None else jnp.asarray(mask, bool)
+        like = self.initial_memory(), placeholder(self._action_space(mask))
+        seed = jax.random.bits(key, (), jnp.uint32)
+        return jax.pure_callback(
+            call, like, memory, observation, mask, seed, vmap_method="broadcast_all"
+        )
+
+    def _action_space(self, mask: PyTree) -> Space:
+        if self.game_spaces is not None:
+            return self.game_spaces[1]
+        if mask is None:
+            raise InvalidArgumentError(
+                "Without a mask, a HostPolicy needs to know the actions. "
+                "Use policy.fitted(observation_space, action_space), or add it to a Population."
+            )
+        return Discrete(mask.shape[-1])
+
+    def _decide(
+        self, memory: PyTree, observations: PyTree, masks: np.ndarray | None, seeds: np.ndarray
+    ) -> tuple[PyTree, PyTree]:
+        if self.batched:
+            return self._call(memory, observations, masks, seeds)
+        rows = [
+            self._call(*jax.tree.map(lambda x: x[row], (memory, observations, masks, seeds)))  # noqa: B023
+            for row in range(len(seeds))
+        ]
+        memories, actions = zip(*rows, strict=True)
+        return (
+            jax.tree.map(lambda _, *parts: np.stack(parts), self.memory, *memories),
+            map_space(_stack_actions, self._action_space(masks), *actions),
+        )
+
+    def _call(self, memory: PyTree, observation: PyTree, mask: Any, seed: Any) -> PyTree:
+        arguments = (observation, mask)[: self._argument_count]
+        if self._argument_count == 3:
+            arguments = (*arguments, np.random.default_rng(seed))
+        if jax.tree.leaves(self.memory):
+            return self.player(memory, *arguments)
+        return memory, self.player(*arguments)
+
+
+def _as_on_device(value: Any) -> np.ndarray:
+    array = np.asarray(value)
+    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+
+
+def _argument_count(function: Any, remembers: bool) -> int:
+    """How many of the observation, the mask and the generator the function asks for."""
+    try:
+        parameters = list(
+            inspect.signature(getattr(function, "forward", function)).parameters.values()
+        )
+    except (TypeError, ValueError):
+        parameters = []
+    wanted = 0
+    for parameter in parameters[remembers:]:
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            return 3
+        named = "mask" in parameter.name or parameter.name == "rng"
+        if parameter.kind > parameter.VAR_POSITIONAL or not (
+            parameter.default is parameter.empty or named
+        ):
+            break
+        wanted += 1
+    if not 1 <= wanted <= 3:
+        raise InvalidArgumentError(
+            f"A Python policy is a function of (observation, mask, rng), of which the last two "
+            f"are optional; {function!r} is not. For apply(params, observation, mask, key), use "
+            "JaxPolicy(apply, params)."
+        )
+    return wanted
+
+
+def _stack_actions(space: Any, *actions: Any) -> np.ndarray:
+    return np.concatenate([_checked(space, action, 1) for action in actions])
+
+
+def _checked(space: Any, actions: Any, count: int) -> np.ndarray:
+    """`count` actions in the space's shape and dtype. The cast must not hide a wrong value."""
+    array = as_array(actions)
+    if array.dtype.kind in "biuf" and array.size == count * np.prod(space.shape):
+        with np.errstate(invalid="ignore", over="ignore"):
+            cast = array.astype(device_dtype(space))
+        if np.isfinite(cast).all() if cast.dtype.kind == "f" else (cast == array).all():
+            return cast.reshape(count, *space.shape)
+    raise OpponentError(f"The policy returned {actions!r} for {count} action(s) in {space}.")
+
+
+@contextlib.contextmanager
+def _seeded_globals(seeds: np.ndarray) -> Iterator[None]:
+    seed = int(np.random.SeedSequence(seeds).generate_state(1)[0])
+    generators: list[tuple[Any, Any, Any]] = [
+        (random.getstate, random.seed, random.setstate),
+        (np.random.get_state, np.random.seed, np.random.set_state),
+    ]
+    if (torch := sys.modules.get("torch")) is not None:
+        cpu = torch.default_generator
+        generators.append((cpu.get_state, cpu.manual_seed, cpu.set_state))
+    with _global_generators, contextlib.ExitStack() as restore:
+        for get_state, set_seed, set_state in generators:
+            restore.callback(set_state, get_state())
+            set_seed(seed)
+        yield

@@ -1,0 +1,134 @@
+"""`from_sb3`: a translation where that is exact, else the host path, else an error."""
+
+import os
+import pickle
+import sys
+import warnings
+from typing import Any
+
+from zoo_bridge.core.errors import (
+    InvalidArgumentError,
+    StorageError,
+    UnsupportedError,
+    import_extra,
+)
+from zoo_bridge.policies.base import Policy
+from zoo_bridge.policies.sb3.architecture import UntranslatableError
+from zoo_bridge.policies.sb3.translation import translate
+
+
+def from_sb3(
+    model_or_zip_path: Any,
+    deterministic: bool = False,
+    *,
+    vec_normalize: Any = None,
+    trust: bool = False,
+) -> Policy:
+    """A frozen copy of an SB3 policy that runs in JAX, or on the host if it has custom parts.
+
+    Args:
+        model_or_zip_path: A model, its `policy`, or the path of its `.zip`.
+        deterministic: As in SB3's `predict`. A masked action is never chosen.
+        vec_normalize: The `VecNormalize` that the model trained with, or with `trust` the path of
+            its file. By default a live model's own is used. False means none.
+        trust: Allow pickles to run. A `.zip` with custom parts needs it.
+    """
+    model, deterministic = model_or_zip_path, bool(deterministic)
+    if isinstance(model, str | os.PathLike):
+        return _from_file(model, deterministic, vec_normalize, trust)
+    if not is_sb3(model):
+        raise InvalidArgumentError(
+            f"from_sb3 takes an SB3 model, its policy or the path of its .zip, not {model!r}."
+        )
+    if _is_a(model, "policies", "BasePolicy"):
+        return _from_live(model, 0.0, _statistics(vec_normalize, trust, False), deterministic)
+    if not model.predict.__module__.startswith(("stable_baselines3.", "sb3_contrib.")):
+        raise UnsupportedError(
+            f"{type(model).__name__} has a `predict` of its own, which a copy of its policy would "
+            "lack. Pass model.policy to do without it, or call it from a HostPolicy."
+        )
+    if vec_normalize is None:
+        vec_normalize = model.get_vec_normalize_env()
+    statistics = _statistics(vec_normalize, trust, model._last_original_obs is not None)
+    rate = float(getattr(model, "exploration_rate", 0.0))
+    return _from_live(model.policy, rate, statistics, deterministic)
+
+
+def is_sb3(candidate: object) -> bool:
+    """Whether it is an SB3 model or policy."""
+    return _is_a(candidate, "base_class", "BaseAlgorithm") or _is_a(
+        candidate, "policies", "BasePolicy"
+    )
+
+
+def _is_a(candidate: object, module: str, name: str) -> bool:
+    # Nothing is an instance of a class that was never imported.
+    loaded = sys.modules.get(f"stable_baselines3.common.{module}")
+    return loaded is not None and isinstance(candidate, getattr(loaded, name))
+
+
+def _from_live(policy: Any, rate: float, statistics: Any, deterministic: bool) -> Policy:
+    from zoo_bridge.policies.sb3.hosted import HostedSB3Policy
+    from zoo_bridge.policies.sb3.live import read_live
+
+    try:
+        return translate(read_live(policy, rate), statistics, deterministic)
+    except UntranslatableError as reason:
+        return HostedSB3Policy(policy, rate, statistics, deterministic, str(reason))
+
+
+def _from_file(
+    path: str | os.PathLike[str], deterministic: bool, vec_normalize: Any, trust: bool
+) -> Policy:
+    import_extra("stable_baselines3", "sb3", "Reading an SB3 model")
+    from zoo_bridge.policies.sb3.archive import open_archive, read_archive, unpickle_policy
+
+    archive = open_archive(path)
+    was_normalized = archive.data.get("_last_original_obs") is not None
+    statistics = _statistics(vec_normalize, trust, was_normalized)
+    try:
+        return translate(read_archive(archive), statistics, deterministic)
+    except UntranslatableError as reason:
+        if not trust:
+            raise UnsupportedError(
+                f"{archive.path} cannot be imported without running its pickles: {reason}. "
+                "If you trust the file, use from_sb3(path, trust=True), or pass the live model."
+            ) from reason
+    return _from_live(unpickle_policy(archive), archive.exploration_rate, statistics, deterministic)
+
+
+def _statistics(given: Any, trust: bool, was_normalized: bool) -> Any:
+    """The `VecNormalize` that `given` stands for, or None."""
+    if given is None and was_normalized:
+        warnings.warn(
+            "This model was trained under VecNormalize, whose statistics are not saved with it. "
+            "Pass them to from_sb3 as vec_normalize=, or vec_normalize=False if only rewards "
+            "were normalised.",
+            stacklevel=3,
+        )
+    if given is None or given is False:
+        return None
+    if isinstance(given, str | os.PathLike):
+        given = _unpickle_statistics(given, trust)
+    if not _is_a(given, "vec_env", "VecNormalize"):
+        raise InvalidArgumentError(
+            f"vec_normalize takes a VecNormalize, the path of its file or False, not {given!r}."
+        )
+    if type(given).normalize_obs.__module__ != "stable_baselines3.common.vec_env.vec_normalize":
+        raise UnsupportedError(
+            f"{type(given).__name__} normalises in a way of its own. Use SB3's VecNormalize."
+        )
+    return given
+
+
+def _unpickle_statistics(path: str | os.PathLike[str], trust: bool) -> Any:
+    if not trust:
+        raise UnsupportedError(
+            f"{path} is a pickle, which can run any code. If you trust it, pass trust=True; "
+            "or pass the live VecNormalize."
+        )
+    try:
+        with open(path, "rb") as file:
+            return pickle.load(file)
+    except Exception as error:  # a pickle can raise anything
+        raise StorageError(f"{path} cannot be read as a saved VecNormalize: {error}") from error

@@ -1,0 +1,149 @@
+"""An SB3 policy with custom parts, played by torch on the host."""
+
+import inspect
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from gymnasium import Space
+
+from zoo_bridge.core.errors import OpponentError
+from zoo_bridge.core.learnable import decode_action, encode_observation
+from zoo_bridge.core.node import PyTree
+from zoo_bridge.policies.host import HostPolicy
+from zoo_bridge.policies.sb3.live import interface_of
+from zoo_bridge.policies.sb3.statistics import normalized, with_statistics
+from zoo_bridge.policies.sb3.translation import FAMILIES
+from zoo_bridge.policies.torch_state import frozen_copy
+
+
+class HostedSB3Policy(HostPolicy):
+    """A frozen copy of a torch policy, made by `from_sb3`."""
+
+    def __init__(
+        self,
+        policy: Any,
+        exploration_rate: float,
+        vec_normalize: Any,
+        deterministic: bool,
+        reason: str,
+    ) -> None:
+        self.interface, self.statistics = with_statistics(interface_of(policy), vec_normalize)
+        self.exploration_rate, self.deterministic = exploration_rate, deterministic
+        memory = None
+        if hasattr(policy, "lstm_hidden_state_shape"):
+            layers, _, size = policy.lstm_hidden_state_shape
+            memory = (np.zeros((layers, size), np.float32),) * 2
+        self._adopt(
+            frozen_copy(policy).cpu(), memory, f"An SB3 policy cannot be translated: {reason}. It"
+        )
+
+    def fitted(self, observation_space: Space, action_space: Space) -> "HostedSB3Policy":
+        self.interface.check_fits(observation_space, action_space)
+        return self.replace(game_spaces=(observation_space, action_space))
+
+    def _action_space(self, mask: PyTree) -> Space:
+        return self.player.action_space if self.game_spaces is None else self.game_spaces[1]
+
+    def _decide(
+        self, memory: PyTree, observations: PyTree, masks: np.ndarray | None, seeds: np.ndarray
+    ) -> tuple[PyTree, PyTree]:
+        observations = self._prepared(observations, len(seeds))
+        # SB3 keeps the batch on the second axis of an LSTM's state.
+        state = tuple(np.ascontiguousarray(part.swapaxes(0, 1)) for part in memory) or None
+        with torch.no_grad():
+            if self._gives_scores():
+                scores, state = self._scores(observations, state, len(seeds))
+                actions = self._choose(scores, masks, seeds)
+            else:
+                actions, state = self._predict(observations, state, masks, seeds)
+        if self.game_spaces is not None:
+            actions = decode_action(self.game_spaces[1], actions, seeds.shape, np)
+        return tuple(np.asarray(part).swapaxes(0, 1) for part in state or ()), actions
+
+    def _prepared(self, observations: PyTree, count: int) -> PyTree:
+        if self.game_spaces is not None:
+            observations = encode_observation(self.game_spaces[0], observations, (count,), np)
+        arrays = {}
+        for index, part in enumerate(self.interface.inputs):
+            array = observations if part.key is None else observations[part.key]
+            if array.ndim == 4 and array.shape[1:] != part.shape:
+                array = array.transpose(0, 3, 1, 2)
+            if part.key in self.interface.normalized:
+                clip = self.interface.clip_observation
+                array = normalized(array.astype(np.float32), self.statistics, index, clip)
+            arrays[part.key] = array
+        return arrays.get(None, arrays)
+
+    def _gives_scores(self) -> bool:
+        """Whether `predict` is SB3's own draw from logits or Q-values, which we can mask."""
+        methods = self.player.predict, self.player._predict
+        distribution = type(getattr(self.player, "action_dist", self.player))
+        return (
+            bool(self.interface.actions.choices)
+            and all(method.__module__ in FAMILIES for method in methods)
+            and (
+                hasattr(self.player, "q_net")
+                or distribution.__module__.startswith(("stable_baselines3.", "sb3_contrib."))
+            )
+        )
+
+    def _scores(self, observations: PyTree, state: Any, count: int) -> tuple[np.ndarray, Any]:
+        tensors = self.player.obs_to_tensor(observations)[0]
+        if hasattr(self.player, "q_net"):
+            return self.player.q_net(tensors).numpy(), None
+        if state is None:
+            distribution = self.player.get_distribution(tensors)
+        else:
+            state = jax.tree.map(torch.as_tensor, state)
+            distribution, state = self.player.get_distribution(tensors, state, torch.zeros(count))
+        parts = getattr(distribution, "distributions", None) or distribution.distribution
+        if isinstance(parts, torch.distributions.Bernoulli):
+            logits = torch.stack([torch.zeros_like(parts.logits), parts.logits], dim=-1)
+        else:
+            parts = parts if isinstance(parts, list) else [parts]
+            logits = torch.cat([part.logits for part in parts], dim=-1)
+        return logits.reshape(count, -1).numpy(), state
+
+    def _predict(
+        self, observations: PyTree, state: Any, masks: np.ndarray | None, seeds: np.ndarray
+    ) -> tuple[np.ndarray, Any]:
+        takes_masks = "action_masks" in inspect.signature(self.player.predict).parameters
+        options = {"action_masks": masks} if takes_masks else {}
+        actions, state = self.player.predict(
+            observations, state=state, deterministic=self.deterministic, **options
+        )
+        if choices := self.interface.actions.choices:
+            # The policy's choice stands where it is legal. Elsewhere all legal ones tie.
+            columns = zip(actions.reshape(len(seeds), -1).T, choices, strict=True)
+            chosen = np.hstack([column[:, None] == np.arange(size) for column, size in columns])
+            noise = self._noise(seeds)[0]
+            actions = self._best(np.where(chosen, np.inf, noise), masks, seeds)
+        return actions, state
+
+    def _choose(
+        self, scores: np.ndarray, masks: np.ndarray | None, seeds: np.ndarray
+    ) -> np.ndarray:
+        if np.isnan(scores).any():
+            raise OpponentError("The policy's network gave NaN.")
+        if not self.deterministic and not hasattr(self.player, "q_net"):
+            scores = scores + self._noise(seeds)[0]
+        return self._best(scores, masks, seeds)
+
+    def _best(self, scores: np.ndarray, masks: np.ndarray | None, seeds: np.ndarray) -> np.ndarray:
+        """The best legal choice of each component, but for the decisions that explore."""
+        if self.exploration_rate and not self.deterministic:
+            noise, units = self._noise(seeds)
+            scores = np.where(units[:, None] < self.exploration_rate, noise, scores)
+        if masks is not None:
+            scores = np.where(masks, np.nan_to_num(scores), -np.inf)
+        actions = self.interface.actions
+        parts = np.split(scores, np.cumsum(actions.choices)[:-1], axis=1)
+        return np.stack([part.argmax(1) for part in parts], 1).reshape(-1, *actions.shape)
+
+    def _noise(self, seeds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each decision, from its own seed: Gumbel noise for each choice, and one uniform."""
+        size = sum(self.interface.actions.choices)
+        units = np.stack([np.random.default_rng(seed).random(size + 1) for seed in seeds])
+        return -np.log(-np.log(units[:, 1:])), units[:, 0]

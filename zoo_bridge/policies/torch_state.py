@@ -1,0 +1,93 @@
+"""Copying, reading and restoring the torch modules in an object, without importing torch."""
+
+import copy
+import sys
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from zoo_bridge.core.errors import IncompatibleError, UnsupportedError
+
+T = TypeVar("T")
+
+
+def torch_modules(owner: object) -> dict[str, Any]:
+    """`owner` if it is a torch module, else those among its attributes, by a prefix for each."""
+    if (torch := sys.modules.get("torch")) is None:
+        return {}
+    if isinstance(owner, torch.nn.Module):
+        return {"": owner}
+    attributes = getattr(owner, "__dict__", {}).items()
+    return {f"{name}.": part for name, part in attributes if isinstance(part, torch.nn.Module)}
+
+
+def frozen_copy(owner: T) -> T:
+    """A copy that further training cannot change; `owner` itself if it holds no torch module."""
+    if not torch_modules(owner):
+        return owner
+    import torch
+
+    def deep_copy(_: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Distributions keep results of the last forward pass, which torch refuses to copy.
+        if function is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return function(*args, **(kwargs or {}))
+
+    detaching = type(
+        "Detaching", (torch.overrides.TorchFunctionMode,), {"__torch_function__": deep_copy}
+    )
+    parts = [part for module in torch_modules(owner).values() for part in module.modules()]
+    left_out: dict[int, Any] = {
+        id(value): None
+        for part in (owner, *parts)
+        for value in vars(part).values()
+        if isinstance(value, torch.optim.Optimizer)
+    }
+    try:
+        with detaching():
+            clone = copy.deepcopy(owner, left_out)
+    except Exception as error:
+        raise UnsupportedError(
+            f"This {type(owner).__name__} cannot be copied ({error}), so training would change "
+            "it as an opponent. If that is what you want, call it from a HostPolicy."
+        ) from error
+    for module in torch_modules(clone).values():
+        module.eval().requires_grad_(False).zero_grad()
+    return clone
+
+
+def read_tensors(owner: object) -> dict[str, np.ndarray]:
+    """The parameters and buffers of the torch modules in `owner`."""
+    return {
+        prefix + name: as_array(tensor)
+        for prefix, module in torch_modules(owner).items()
+        for name, tensor in module.state_dict().items()
+    }
+
+
+def as_array(value: Any) -> np.ndarray:
+    """A torch tensor on any device, or anything that NumPy takes, as an array."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor):
+        return np.asarray(value)
+    return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+
+
+def with_tensors(owner: T, tensors: Mapping[str, np.ndarray]) -> T:
+    """A frozen copy of `owner` that holds what `read_tensors` gave for another of its kind."""
+    have, want = (
+        {(name, array.shape) for name, array in arrays.items()}
+        for arrays in (read_tensors(owner), tensors)
+    )
+    if have != want:
+        raise IncompatibleError(
+            f"its torch modules differ from the stored ones in {sorted(have ^ want)[:4]}"
+        )
+    clone = frozen_copy(owner)
+    for prefix, module in torch_modules(clone).items():
+        tensor = sys.modules["torch"].tensor
+        module.load_state_dict(
+            {name: tensor(tensors[prefix + name]) for name in module.state_dict()}
+        )
+    return clone
