@@ -1,0 +1,1 @@
+"""Exact values for games that can be enumerated, in sequence form."""
