@@ -45,7 +45,7 @@ class HostPolicy(Policy):
         self, function: Callable[..., Any], *, batched: bool = False, memory: PyTree = None
     ) -> None:
         self.batched = batched
-        self._argument_count = _argument_count(function, memory is not None)
+        self._argument_count = _argument_count(function, bool(jax.tree.leaves(memory)))
         name = getattr(function, "__qualname__", type(function).__qualname__)
         self._adopt(frozen_copy(function), memory, f"The Python policy {name}")
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from zoo_bridge.core.errors import UnsupportedError
+from zoo_bridge.core.errors import InvalidArgumentError, UnsupportedError
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.policies.host import HostPolicy
 from zoo_bridge.policies.torch_state import as_array, frozen_copy, torch_modules
@@ -22,6 +22,8 @@ class MalibPolicy(HostPolicy):
     """
 
     def __init__(self, policy: Any, *, evaluate: bool = False) -> None:
+        if not callable(getattr(policy, "compute_action", None)):
+            raise InvalidArgumentError(f"{policy!r} has no method compute_action.")
         self.evaluate = evaluate
         state = policy.get_initial_state(1) if hasattr(policy, "get_initial_state") else None
         memory = jax.tree.map(lambda part: as_array(part)[0], state)

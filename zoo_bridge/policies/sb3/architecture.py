@@ -112,7 +112,7 @@ def _discrete_text(shape: tuple[int, ...], choices: tuple[int, ...]) -> str:
     return f"MultiDiscrete({list(choices)})" if shape else f"Discrete({choices[0]})"
 
 
-def inputs_of(space: Space) -> tuple[Input, ...]:
+def _inputs_of(space: Space) -> tuple[Input, ...]:
     """The arrays of an SB3 observation space, in the order in which SB3 joins them."""
     parts = space.spaces.items() if isinstance(space, Dict) else [(None, space)]
     return tuple(Input.of(key, part) for key, part in parts)
@@ -127,10 +127,22 @@ class Interface:
     normalized: tuple[str | None, ...] = ()
     clip_observation: float = 0.0
 
+    @classmethod
+    def of(cls, policy: Any) -> Self:
+        """That of a live SB3 policy."""
+        return cls(_inputs_of(policy.observation_space), Actions.of(policy.action_space))
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        """The inverse of `dataclasses.asdict`, after JSON has made lists of the tuples."""
+        inputs = tuple(Input(**_with_tuples(part)) for part in fields["inputs"])
+        actions = Actions(**_with_tuples(fields["actions"]))
+        return cls(**_with_tuples(fields) | {"inputs": inputs, "actions": actions})
+
     def check_fits(self, observation_space: Space, action_space: Space) -> None:
         """Raise unless `to_sb3` shows an agent with these spaces as the actor knows it."""
         shown = learnable_observation_space(observation_space)
-        given = {part.key: part for part in inputs_of(shown)}
+        given = {part.key: part for part in _inputs_of(shown)}
         if given.keys() != {part.key for part in self.inputs} or not all(
             part.accepts(given[part.key], part.key in self.normalized) for part in self.inputs
         ):
@@ -162,3 +174,12 @@ class Architecture:
     clip_mean: float  # 0 for none
     squash: bool
     deterministic: bool
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        """The inverse of `dataclasses.asdict`, after JSON has made lists of the tuples."""
+        return cls(**_with_tuples(fields) | {"interface": Interface.from_json(fields["interface"])})
+
+
+def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if type(value) is list else value for name, value in fields.items()}

@@ -14,6 +14,7 @@ from zoo_bridge.core.errors import (
 )
 from zoo_bridge.policies.base import Policy
 from zoo_bridge.policies.sb3.architecture import UntranslatableError
+from zoo_bridge.policies.sb3.hosted import HostedSB3Policy
 from zoo_bridge.policies.sb3.translation import translate
 
 
@@ -68,7 +69,6 @@ def _is_a(candidate: object, module: str, name: str) -> bool:
 
 
 def _from_live(policy: Any, rate: float, statistics: Any, deterministic: bool) -> Policy:
-    from zoo_bridge.policies.sb3.hosted import HostedSB3Policy
     from zoo_bridge.policies.sb3.live import read_live
 
     try:

@@ -5,14 +5,13 @@ from typing import Any
 
 import jax
 import numpy as np
-import torch
 from gymnasium import Space
 
 from zoo_bridge.core.errors import OpponentError
 from zoo_bridge.core.learnable import decode_action, encode_observation
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.policies.host import HostPolicy
-from zoo_bridge.policies.sb3.live import interface_of
+from zoo_bridge.policies.sb3.architecture import Interface
 from zoo_bridge.policies.sb3.statistics import normalized, with_statistics
 from zoo_bridge.policies.sb3.translation import FAMILIES
 from zoo_bridge.policies.torch_state import frozen_copy
@@ -29,7 +28,7 @@ class HostedSB3Policy(HostPolicy):
         deterministic: bool,
         reason: str,
     ) -> None:
-        self.interface, self.statistics = with_statistics(interface_of(policy), vec_normalize)
+        self.interface, self.statistics = with_statistics(Interface.of(policy), vec_normalize)
         self.exploration_rate, self.deterministic = exploration_rate, deterministic
         memory = None
         if hasattr(policy, "lstm_hidden_state_shape"):
@@ -49,6 +48,8 @@ class HostedSB3Policy(HostPolicy):
     def _decide(
         self, memory: PyTree, observations: PyTree, masks: np.ndarray | None, seeds: np.ndarray
     ) -> tuple[PyTree, PyTree]:
+        import torch
+
         observations = self._prepared(observations, len(seeds))
         # SB3 keeps the batch on the second axis of an LSTM's state.
         state = tuple(np.ascontiguousarray(part.swapaxes(0, 1)) for part in memory) or None
@@ -90,6 +91,8 @@ class HostedSB3Policy(HostPolicy):
         )
 
     def _scores(self, observations: PyTree, state: Any, count: int) -> tuple[np.ndarray, Any]:
+        import torch
+
         tensors = self.player.obs_to_tensor(observations)[0]
         if hasattr(self.player, "q_net"):
             return self.player.q_net(tensors).numpy(), None

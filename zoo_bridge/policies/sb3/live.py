@@ -8,10 +8,8 @@ from torch import nn
 from zoo_bridge.policies.sb3.architecture import (
     ACTIVATIONS,
     NATURE_CNN_STRIDES,
-    Actions,
     Interface,
     UntranslatableError,
-    inputs_of,
 )
 from zoo_bridge.policies.sb3.translation import EXTRACTORS, FAMILIES, Source, plays_a_part
 
@@ -23,11 +21,6 @@ _DISTRIBUTIONS = (
     "stable_baselines3.common.distributions",
     "sb3_contrib.common.maskable.distributions",
 )
-
-
-def interface_of(policy: Any) -> Interface:
-    """What a live policy sees and does."""
-    return Interface(inputs_of(policy.observation_space), Actions.of(policy.action_space))
 
 
 def read_live(policy: Any, exploration_rate: float) -> Source:
@@ -48,7 +41,7 @@ def read_live(policy: Any, exploration_rate: float) -> Source:
         raise UntranslatableError(f"its distribution is a {_class_name(distribution)}")
     return Source(
         family=family,
-        interface=interface_of(policy),
+        interface=Interface.of(policy),
         tensors={
             name: tensor.float().numpy(force=True)
             for name, tensor in policy.state_dict().items()

@@ -28,6 +28,8 @@ from zoo_bridge.policies.sb3.statistics import normalized
 _EXACT = jax.lax.Precision.HIGHEST
 _SAC_LOG_STD_RANGE = (-20.0, 2.0)
 _SDE_VARIANCE_FLOOR = 1e-6
+# Each is traced apart, so a file that claims millions would never finish loading.
+_MAX_COMPONENTS = 4096
 
 
 class SB3Policy(NetworkPolicy):
@@ -39,7 +41,7 @@ class SB3Policy(NetworkPolicy):
     data_fields = ("weights",)
 
     def __init__(self, architecture: Architecture, weights: Mapping[str, np.ndarray]) -> None:
-        shapes = tuple((name, weight.shape) for name, weight in weights.items())
+        shapes = tuple(sorted((name, weight.shape) for name, weight in weights.items()))
         _check_shapes(architecture, shapes)
         self.architecture = architecture
         # The CPU backend may share memory with what it is given, hence the copy.
@@ -158,6 +160,10 @@ def _check_shapes(architecture: Architecture, shapes: tuple[tuple[str, Any], ...
         return policy.act(observation.get(None, observation), None, jax.random.key(0))
 
     inputs = architecture.interface.inputs
+    components = sum(len(part.choices) or 1 for part in inputs)
+    components += len(architecture.interface.actions.choices) + architecture.lstm_layers
+    if components > _MAX_COMPONENTS:
+        raise UntranslatableError(f"it has over {_MAX_COMPONENTS} inputs and action components")
     try:
         jax.eval_shape(
             decide,
