@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from zoo_bridge.core.errors import InvalidArgumentError, ZooBridgeError
+from zoo_bridge.core.errors import InvalidArgumentError, ZooBridgeError, whole_number
 
 
 @contextlib.contextmanager
@@ -62,3 +62,26 @@ def check_options(game: str, options: Iterable[str], accepted: Iterable[str]) ->
         raise InvalidArgumentError(
             f"{game} has no option {' or '.join(map(repr, unknown))}. It takes: {', '.join(known)}."
         )
+
+
+def with_limit(options: Mapping[str, Any], name: str, max_cycles: int | None) -> dict[str, Any]:
+    """`options` with the game's own limit, the option `name`, checked and set to `max_cycles`."""
+    own = options.get(name)
+    limit = max_cycles if own is None else whole_number(name, own, maximum=2**31 - 2)
+    if max_cycles not in (None, limit):
+        raise InvalidArgumentError(
+            f"max_cycles={max_cycles} and {name}={own} contradict each other. Give one of them."
+        )
+    return dict(options) if limit is None else {**options, name: limit}
+
+
+def defined_in(package: str, upstream: Any, *methods: str) -> bool:
+    """Whether all these methods are the package's own, rather than a user's overrides."""
+    modules = (getattr(getattr(upstream, name), "__module__", None) or "" for name in methods)
+    return all(module.startswith(f"{package}.") for module in modules)
+
+
+def layers(upstream: Any) -> list[Any]:
+    """A stack of foreign wrappers, from the outermost one down to the game."""
+    inner = getattr(upstream, "__dict__", {}).get("_env")
+    return [upstream] if inner is None else [upstream, *layers(inner)]

@@ -1,11 +1,13 @@
 """Matplotlib figures as frames, with no screen and whatever the user's backend is."""
 
+import contextlib
 import io
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from zoo_bridge.core.errors import import_extra
+from zoo_bridge.core.errors import UnsupportedError, import_extra
 
 
 def offscreen_figure(**options: Any) -> Any:
@@ -25,3 +27,45 @@ def figure_to_rgb(figure: Any) -> np.ndarray:
         figure.savefig(pixels, format="rgba", dpi=figure.dpi, backend="agg")
     width, height = figure.canvas.get_width_height(physical=True)
     return np.frombuffer(pixels.getbuffer(), np.uint8).reshape(height, width, 4)[..., :3].copy()
+
+
+def drawn_through_pyplot(draw: Callable[[], Any]) -> np.ndarray:
+    """The frame that `draw` returns, or else the figure that it draws through pyplot.
+
+    Meanwhile pyplot makes off-screen figures only, and the user's own are out of its reach.
+    """
+    pyplot = import_extra("matplotlib.pyplot", "render", "Drawing this game")
+    from matplotlib._pylab_helpers import Gcf
+    from matplotlib.backend_bases import FigureManagerBase
+
+    figures = []
+
+    def new_manager(number: int, FigureClass: Any = None, **options: Any) -> FigureManagerBase:
+        figures.append(offscreen_figure(**options))
+        manager = FigureManagerBase(figures[-1].canvas, number)
+        vars(manager)["show"] = vars(manager.canvas)["draw_idle"] = _do_nothing
+        return manager
+
+    stand_ins = [
+        (Gcf, "figs", type(Gcf.figs)()),
+        (pyplot, "new_figure_manager", new_manager),
+        (pyplot, "draw_if_interactive", _do_nothing),
+        (pyplot, "show", _do_nothing),
+    ]
+    with contextlib.ExitStack() as restore:
+        restore.enter_context(pyplot.ioff())
+        for owner, name, stand_in in stand_ins:
+            restore.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, stand_in)
+        frame = draw()
+    if getattr(frame, "ndim", 0) == 3 and frame.dtype == np.uint8:
+        return np.array(frame[..., :3])
+    if not figures:
+        raise UnsupportedError(
+            "The game's render method neither returned a uint8 image nor drew a Matplotlib figure."
+        )
+    return figure_to_rgb(figures[-1])
+
+
+def _do_nothing(*args: Any, **kwargs: Any) -> None:
+    pass

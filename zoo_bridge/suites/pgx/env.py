@@ -12,14 +12,8 @@ from jax import Array
 from zoo_bridge.core import Env, TimeStep
 from zoo_bridge.core.batching import select, strongly_typed
 from zoo_bridge.core.env import Actions, State
-from zoo_bridge.suites._foreign import box
+from zoo_bridge.suites._foreign import box, defined_in
 from zoo_bridge.suites.pgx import drawing, quirks
-
-
-def _overrides(upstream: pgx.Env, *methods: str) -> bool:
-    """Whether any of these methods comes from outside Pgx."""
-    modules = (getattr(getattr(upstream, name), "__module__", "") for name in methods)
-    return not all(module.startswith("pgx.") for module in modules)
 
 
 class PgxEnv(Env):
@@ -40,7 +34,7 @@ class PgxEnv(Env):
             alone = {agent: (agent,) for agent in self.agents}
             self.teams = quirks.PARTNERSHIPS.get(upstream.id, alone)
 
-        stock = not _overrides(upstream, "init", "step", "observe", "_init", "_step", "_observe")
+        stock = defined_in("pgx", upstream, "init", "step", "observe", "_init", "_step", "_observe")
         modules = {base.__module__ for base in type(upstream).__mro__} - {"pgx.core"}
         derived = any(module.startswith("pgx.") for module in modules)
         # A game that was written from scratch shares none of the quirks of a namesake.
@@ -100,7 +94,7 @@ class PgxEnv(Env):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"\[Pgx\] `player_id`", DeprecationWarning)
             view = self.upstream.observe(quirks.seen_by(self._game, state, player), player)
-        if _overrides(self.upstream, "init", "step"):  # which may change what the mover sees
+        if not defined_in("pgx", self.upstream, "init", "step"):  # they may change the mover's view
             return select(state.current_player == player, state.observation, view)
         return view
 

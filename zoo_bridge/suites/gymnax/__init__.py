@@ -1,0 +1,64 @@
+"""Gymnax: classic control, bsuite, MinAtar and others, with parameters that can change."""
+
+import dataclasses
+import inspect
+from pathlib import Path
+from typing import Any
+
+import gymnax
+from gymnax.environments.environment import Environment
+from gymnax.utils.load_mnist import load_mnist
+
+from zoo_bridge.core import Env
+from zoo_bridge.core.errors import MissingExtraError
+from zoo_bridge.suites._foreign import building, check_options, keyword_names, layers, with_limit
+from zoo_bridge.suites.gymnax.env import GymnaxEnv
+from zoo_bridge.suites.gymnax.params import LIMIT
+
+__all__ = ["env_ids", "make", "wrap"]
+
+_MNIST_FILES = [
+    f"{split}-{kind}-ubyte.gz"
+    for split in ("train", "t10k")
+    for kind in ("images-idx3", "labels-idx1")
+]
+
+
+def env_ids() -> list[str]:
+    """Gymnax's ids, those added with `gymnax.register` included."""
+    return list(gymnax.registered_envs)
+
+
+def make(name: str, max_cycles: int | None = None, **options: Any) -> Env:
+    """The game `name`. Options: its constructor's arguments, fields of its params, `params`."""
+    game = f"gymnax/{name}"
+    if name == "MNISTBandit-bsuite":
+        _require_mnist()
+    arguments = keyword_names(gymnax.registration._registry[name])
+    with building(game, options):
+        upstream, defaults = gymnax.make(
+            name, **{key: value for key, value in options.items() if key in arguments}
+        )
+        fields = [field.name for field in dataclasses.fields(defaults)]
+        check_options(game, options, [*arguments, *fields, "params"])
+        changes = {key: options[key] for key in options.keys() - {*arguments, "params"}}
+        if LIMIT in fields:
+            changes = with_limit(changes, LIMIT, max_cycles)
+        return GymnaxEnv(upstream, options.get("params"), changes)
+
+
+def wrap(upstream: Any) -> Env | None:
+    """The `Env` for any Gymnax environment, bare or in wrappers that keep its interface."""
+    if isinstance(layers(upstream)[-1], Environment) and hasattr(upstream, "default_params"):
+        return GymnaxEnv(upstream, None, {})
+    return None
+
+
+def _require_mnist() -> None:
+    folder = Path(inspect.signature(load_mnist).parameters["directory"].default)
+    if not all((folder / name).is_file() for name in _MNIST_FILES):
+        raise MissingExtraError(
+            f"gymnax/MNISTBandit-bsuite needs the MNIST files, which are not in {folder}. "
+            "Download them with gymnax.utils.load_mnist.load_mnist(), or put these there: "
+            f"{', '.join(_MNIST_FILES)}."
+        )

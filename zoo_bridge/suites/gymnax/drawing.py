@@ -1,0 +1,67 @@
+"""Gymnax states as frames, by the drawing functions behind its `Visualizer`."""
+
+import importlib
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from zoo_bridge.core.env import State
+from zoo_bridge.core.errors import import_extra
+from zoo_bridge.suites._foreign import defined_in, drawn_through_pyplot, silenced
+
+_CLASSIC_CONTROL = (
+    "Acrobot-v1",
+    "CartPole-v1",
+    "MountainCar-v0",
+    "MountainCarContinuous-v0",
+    "Pendulum-v1",
+)
+_MINATAR = ("Asterix", "Breakout", "Freeway", "Seaquest", "SpaceInvaders")
+_PLOTS = {
+    **{f"{game}-MinAtar": "minatar" for game in _MINATAR},
+    "Catch-bsuite": "catch",
+    "FourRooms-misc": "maze",
+    "MetaMaze-misc": "maze",
+    "PointRobot-misc": "circle",
+    "Pong-misc": "minatar",
+}
+
+
+def can_draw(game: Any) -> bool:
+    """Whether Gymnax draws this game, or the game has a `render(state, params)` of its own."""
+    return game.name in _CLASSIC_CONTROL or game.name in _PLOTS or hasattr(game, "render")
+
+
+def draw(game: Any, state: State, params: Any) -> np.ndarray:
+    """One state as uint8 `[H, W, 3]`."""
+    if hasattr(game, "render") and not defined_in("gymnax", game, "render"):
+        return drawn_through_pyplot(lambda: game.render(state, params))
+    if game.name in _CLASSIC_CONTROL:
+        return _draw_in_gymnasium(game.name, state, params)
+    if game.name not in _PLOTS:
+        return drawn_through_pyplot(lambda: game.render(state, params))
+
+    def plot() -> None:
+        from matplotlib import pyplot
+
+        kind = _PLOTS[game.name]
+        module = importlib.import_module(f"gymnax.visualize.vis_{kind}")
+        _, axes = pyplot.subplots(figsize=(4.8, 4.8), layout="constrained")
+        getattr(module, f"init_{kind}")(axes, game, state, params)
+
+    return drawn_through_pyplot(plot)
+
+
+def _draw_in_gymnasium(name: str, state: State, params: Any) -> np.ndarray:
+    from gymnax.visualize import vis_gym
+
+    with silenced():
+        import_extra("pygame", "render", f"Drawing {name}")
+    # It is never closed: that would quit pygame, and any window that shows these frames.
+    twin: Any = gymnasium.make(name, render_mode="rgb_array").unwrapped
+    vis_gym.set_gym_params(twin, name, params)
+    twin.state = vis_gym.get_gym_state(state, name)
+    if name == "Pendulum-v1":
+        twin.last_u = float(state.last_u)
+    return np.array(twin.render())

@@ -1,0 +1,50 @@
+"""Gymnax's declared spaces, with the bounds that its games really keep."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box
+from gymnax.environments import bsuite, misc
+
+from zoo_bridge.core.spaces import bounds, space_leaves
+from zoo_bridge.suites._foreign import box, layers, to_gymnasium
+
+_ANY = (-np.inf, np.inf)
+_CLOCK = (-1, np.inf)  # steps so far, raw or scaled from -1 without regard to the limit
+
+# For each game, the entries of the observation that leave their declared bounds.
+_TRUE_BOUNDS: dict[type, list[tuple[Any, tuple[float, float]]]] = {
+    bsuite.MemoryChain: [(np.s_[2:], (-1, 1))],
+    bsuite.MNISTBandit: [(np.s_[:], (-1, 1))],  # its pixels are read as signed bytes
+    misc.BernoulliBandit: [(-1, _ANY)],
+    misc.GaussianBandit: [(0, _ANY), (-1, _CLOCK)],
+    misc.MetaMaze: [(-2, _ANY), (-1, _CLOCK)],
+}
+
+
+def declared_observations(upstream: Any, params: Any) -> Space:
+    """The observation space under `params`, with true bounds but the declared shape and dtype."""
+    space = to_gymnasium(upstream.observation_space(params))
+    if not isinstance(space, Box):
+        return space
+    low, high = space.low.astype(np.float64), space.high.astype(np.float64)
+    # Gymnax writes "no bound" as the greatest float, which overflows in any arithmetic on it.
+    greatest = np.finfo(np.float32).max
+    low[low <= -greatest], high[high >= greatest] = _ANY
+    for game, corrections in _TRUE_BOUNDS.items():
+        if isinstance(layers(upstream)[-1], game):
+            for entries, (least, most) in corrections:
+                low[entries], high[entries] = least, most
+    return box(low, high, space.shape, space.dtype)
+
+
+def lies_within(inner: Space, outer: Space) -> bool:
+    """Whether every member of `inner` is one of `outer`."""
+    inside, outside = (dict(space_leaves(space)) for space in (inner, outer))
+    return inside.keys() == outside.keys() and all(
+        leaf.shape == outside[path].shape
+        and (bounds(leaf)[0] >= bounds(outside[path])[0]).all()
+        and (bounds(leaf)[1] <= bounds(outside[path])[1]).all()
+        for path, leaf in inside.items()
+    )

@@ -1,0 +1,64 @@
+"""Jumanji: puzzles, packing and routing, for one agent or a team."""
+
+from typing import Any
+
+import jumanji
+from jumanji import registration, wrappers
+
+from zoo_bridge.core import Env
+from zoo_bridge.core.errors import IncompatibleError, MissingExtraError
+from zoo_bridge.suites._foreign import building, check_options, keyword_names, layers, with_limit
+from zoo_bridge.suites.jumanji.env import JumanjiEnv
+from zoo_bridge.suites.jumanji.teams import JumanjiTeamEnv, layout_of
+
+__all__ = ["env_ids", "make", "wrap"]
+
+_DRIVERS = (wrappers.AutoResetWrapper, wrappers.VmapAutoResetWrapper, wrappers.VmapWrapper)
+
+
+def env_ids() -> list[str]:
+    """Jumanji's ids, those added with `jumanji.register` included."""
+    return sorted(jumanji.registered_environments())
+
+
+def make(name: str, max_cycles: int | None = None, **options: Any) -> Env:
+    """The game `name`. Options are the arguments of its class."""
+    game = f"jumanji/{name}"
+    accepted = keyword_names(registration.load(registration._REGISTRY[name].entry_point))
+    check_options(game, options, accepted)
+    if "time_limit" in accepted:
+        options = with_limit(options, "time_limit", max_cycles)
+    if name == "Sokoban-v0" and options.get("generator") is None:
+        _require_boxoban()
+    with building(game, options):
+        return _translated(jumanji.make(name, **options))
+
+
+def wrap(upstream: Any) -> Env | None:
+    """The `Env` for any `jumanji.Environment` that plays one copy and one episode at a time."""
+    return _translated(upstream) if isinstance(upstream, jumanji.Environment) else None
+
+
+def _translated(upstream: jumanji.Environment) -> Env:
+    for layer in layers(upstream):
+        if isinstance(layer, _DRIVERS):
+            raise IncompatibleError(
+                f"This stack holds Jumanji's {type(layer).__name__}, but zoo_bridge batches and "
+                "resets by itself. Pass the environment without it, such as env.unwrapped; in "
+                "pure JAX, add zb.wrappers.AutoReset and zb.wrappers.VecEnv."
+            )
+    layout = layout_of(upstream)
+    return JumanjiEnv(upstream) if layout is None else JumanjiTeamEnv(upstream, layout)
+
+
+def _require_boxoban() -> None:
+    from huggingface_hub import try_to_load_from_cache
+
+    if not isinstance(
+        try_to_load_from_cache("InstaDeepAI/boxoban-levels", "unfiltered-train.npy"), str
+    ):
+        raise MissingExtraError(
+            "jumanji/Sokoban-v0 needs the Boxoban levels, which are not downloaded yet. Fetch them "
+            "once with jumanji.make('Sokoban-v0'), or pass generator=, such as "
+            "jumanji.environments.routing.sokoban.generator.ToyGenerator()."
+        )

@@ -1,0 +1,141 @@
+"""Jumanji's multi-agent environments, which stack their agents in arrays, as games of a team."""
+
+import operator
+from typing import Any, NamedTuple
+
+import gymnasium
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
+from jax import Array
+from jumanji import environments, wrappers
+
+from zoo_bridge.core import TimeStep
+from zoo_bridge.core.env import Actions, State
+from zoo_bridge.core.errors import IncompatibleError
+from zoo_bridge.core.node import PyTree
+from zoo_bridge.suites._foreign import layers
+from zoo_bridge.suites.jumanji.env import JumanjiEnv, never_empty
+
+
+class Layout(NamedTuple):
+    """How an observation is shared out. No shape tells this: a grid may have a row per agent."""
+
+    private: tuple[str, ...]  # the fields with a row for each agent; all see the others whole
+    needs_id: bool  # whether an agent must be told who it is in the shared fields
+
+
+_LAYOUTS = {
+    environments.Cleaner: Layout((), True),
+    environments.Connector: Layout((), True),
+    environments.LevelBasedForaging: Layout(("agents_view",), False),
+    environments.MMST: Layout((), True),
+    environments.MultiCVRP: Layout((), True),
+    environments.RobotWarehouse: Layout(("agents_view",), False),
+    environments.SearchAndRescue: Layout(("searcher_views",), True),
+}
+
+
+def layout_of(upstream: Any) -> Layout | None:
+    """The layout of a multi-agent environment; None for one with a single agent."""
+    stack = layers(upstream)
+    if any(isinstance(layer, wrappers.MultiToSingleWrapper) for layer in stack):
+        return None
+    if hasattr(upstream, "per_agent_fields"):
+        return Layout(tuple(upstream.per_agent_fields), True)
+    for game, layout in _LAYOUTS.items():
+        if isinstance(stack[-1], game):
+            return layout
+    if np.prod(upstream.reward_spec.shape) > 1:
+        raise _unclear(upstream, "pays several agents")
+    return None
+
+
+def _unclear(upstream: Any, problem: str) -> IncompatibleError:
+    return IncompatibleError(
+        f"{type(upstream).__name__} {problem}. Give it the attribute per_agent_fields, naming the "
+        "fields of its observation that hold a row for each agent (it may be empty), or make it "
+        "one agent with jumanji.wrappers.MultiToSingleWrapper."
+    )
+
+
+def _row(space: Any, index: int) -> gymnasium.Space:
+    if isinstance(space, Dict):
+        return Dict({name: _row(part, index) for name, part in space.spaces.items()})
+    if isinstance(space, Box):
+        low, high = np.array(space.low[index]), np.array(space.high[index])
+        return Box(low, high, space.shape[1:], space.dtype.type)
+    if space.nvec.ndim == 1:
+        return Discrete(int(space.nvec[index]), start=int(space.start[index]))
+    return MultiDiscrete(space.nvec[index], start=space.start[index])
+
+
+class TeamState(NamedTuple):
+    """Jumanji's state, and its whole observation, which is the global state."""
+
+    game: State
+    observation: PyTree
+
+
+class JumanjiTeamEnv(JumanjiEnv):
+    """Agent `agent_i` has row i of the actions, the masks and the private fields."""
+
+    def __init__(self, upstream: Any, layout: Layout) -> None:
+        super().__init__(upstream)
+        rows = getattr(upstream.action_spec, "shape", ())[:1]
+        whole = self._observations
+        if not rows or not isinstance(whole, Dict):
+            raise _unclear(upstream, "lacks an action array with a row per agent, or named fields")
+        for name in layout.private:
+            if name not in whole.spaces or {
+                part.shape[:1] for part in jax.tree.leaves(self._observation[name])
+            } != {rows}:
+                raise _unclear(upstream, f"has no field {name!r} with {rows[0]} rows")
+        if isinstance(upstream.unwrapped, environments.MultiCVRP):
+            # Its spec has one node more than the map.
+            self._actions = MultiDiscrete([self._observation["action_mask"].shape[1]] * rows[0])
+        self.agents = tuple(f"agent_{index}" for index in range(rows[0]))
+        self.state_space = whole
+        self._layout = layout
+        self._own_actions, self._own_observations = {}, {}
+        for index, agent in enumerate(self.agents):
+            fields = {**whole.spaces, **{name: _row(whole[name], index) for name in layout.private}}
+            if layout.needs_id:
+                fields["agent_id"] = Discrete(len(self.agents))
+            self._own_observations[agent] = Dict(dict(sorted(fields.items())))
+            self._own_actions[agent] = _row(self._actions, index)
+
+    def observation_space(self, agent: str) -> gymnasium.Space:
+        return self._own_observations[agent]
+
+    def action_space(self, agent: str) -> gymnasium.Space:
+        return self._own_actions[agent]
+
+    def global_state(self, state: TeamState) -> PyTree:
+        return state.observation
+
+    def _joint(self, game: Any, mask_shape: tuple[int, ...]) -> None:
+        return None
+
+    def _game(self, state: TeamState) -> State:
+        return state.game
+
+    def _joined(self, actions: Actions) -> Array:
+        return jnp.stack([jnp.asarray(actions[agent]) for agent in self.agents])
+
+    def _dealt(
+        self, state: State, seen: PyTree, mask: Array | None, timestep: TimeStep
+    ) -> tuple[TeamState, TimeStep]:
+        views, masks = {}, {}
+        for index, agent in enumerate(self.agents):
+            private = {name: seen[name] for name in self._layout.private}
+            views[agent] = {**seen, **jax.tree.map(operator.itemgetter(index), private)}
+            if self._layout.needs_id:
+                views[agent]["agent_id"] = jnp.int32(index)
+            if mask is not None:
+                masks[agent] = never_empty(self._own_actions[agent], mask[index])
+        # MMST keeps the discount at 1 for an agent that is through.
+        acting = timestep.acting & ~getattr(state, "finished_agents", jnp.bool_(False))
+        dealt = timestep.replace(observation=views, action_mask=masks, acting=acting)
+        return TeamState(state, seen), dealt
