@@ -3,12 +3,18 @@
 import warnings
 from typing import Any
 
+import jax
+
 from zoo_bridge.core import Env
 from zoo_bridge.core.errors import IncompatibleError, MissingExtraError
 from zoo_bridge.suites._foreign import building, silenced
 
 try:
-    with silenced():
+    with (
+        silenced(),
+        warnings.catch_warnings(action="ignore", category=DeprecationWarning),
+        jax.enable_x64(False),  # some of its games fail on 64-bit constants
+    ):
         from jaxmarl.environments import MultiAgentEnv
 except AttributeError as error:
     if getattr(error.obj, "__name__", None) != "mujoco":
@@ -55,10 +61,11 @@ def env_ids() -> list[str]:
 
 def make(name: str, /, *, max_cycles: int | None = None, **options: Any) -> Env:
     """Build the game of an id."""
-    with building(f"jaxmarl/{name}", options), warnings.catch_warnings():
+    family = _FAMILY_OF_ID[name]
+    with building(f"jaxmarl/{name}", options), family.running():
         # Upstream's notes that Brax and the first Overcooked have successors.
         warnings.filterwarnings("ignore", "MABrax is deprecated|OvercookedV2 is now|Brax System")
-        return _FAMILY_OF_ID[name].make(name, max_cycles, dict(options))
+        return family.make(name, max_cycles, dict(options))
 
 
 def wrap(upstream: Any) -> Env | None:
@@ -77,6 +84,6 @@ def wrap(upstream: Any) -> Env | None:
             f"{kind.__name__} overrides `step`, which would be left out: it resets by itself, so "
             "only `step_env` is called. Move the change into `step_env`."
         )
-    return next(family for family in _FAMILIES if isinstance(upstream, family.upstream_types))(
-        upstream
-    )
+    family = next(family for family in _FAMILIES if isinstance(upstream, family.upstream_types))
+    with family.running():
+        return family(upstream)

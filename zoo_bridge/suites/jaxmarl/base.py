@@ -1,6 +1,8 @@
 """What the families share: from `reset` and `step_env` to timesteps."""
 
-from collections.abc import Mapping
+import contextlib
+import warnings
+from collections.abc import Iterator, Mapping
 from numbers import Number
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -13,10 +15,11 @@ from jaxmarl.environments import MultiAgentEnv
 from zoo_bridge.core import Env, TimeStep
 from zoo_bridge.core.batching import strongly_typed
 from zoo_bridge.core.env import Actions, State
+from zoo_bridge.core.errors import UnsupportedError
 from zoo_bridge.core.masks import component_sizes, flat_mask
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import device_dtype, map_space, placeholder
-from zoo_bridge.suites._foreign import fitted_space, to_gymnasium
+from zoo_bridge.suites._foreign import fitted_space, silenced, to_gymnasium
 
 Infos = tuple[dict[str, PyTree], dict[str, PyTree]]
 
@@ -37,10 +40,14 @@ class Family(Env):
     Attributes:
         games: Each id of the family, with the upstream class that it builds.
         upstream_types: The classes whose instances belong to the family.
+        supports_x64: False where upstream's code fails with 64-bit numbers. It then runs in 32.
+        prints: Whether upstream prints while it is traced.
     """
 
     games: ClassVar[Mapping[str, Any]]
     upstream_types: ClassVar[tuple[type, ...]]
+    supports_x64: ClassVar[bool] = True
+    prints: ClassVar[bool] = False
 
     def __init__(self, upstream: Any) -> None:
         self.upstream = upstream
@@ -66,6 +73,20 @@ class Family(Env):
         """The game of an id, with a limit of its own that allows `max_cycles` steps."""
         raise NotImplementedError
 
+    @classmethod
+    @contextlib.contextmanager
+    def running(cls) -> Iterator[None]:
+        """The conditions under which upstream's code is called."""
+        narrow = jax.enable_x64.value and not cls.supports_x64
+        with (
+            _in_32_bits() if narrow else contextlib.nullcontext(),
+            silenced() if cls.prints else contextlib.nullcontext(),
+            warnings.catch_warnings(),
+        ):
+            # Upstream writes integers into a bool array, which its users can do nothing about.
+            warnings.filterwarnings("ignore", "scatter inputs have incompatible types")
+            yield
+
     def observation_space(self, agent: str) -> gymnasium.Space:
         return self._observation_spaces[agent]
 
@@ -73,6 +94,20 @@ class Family(Env):
         return self._action_spaces[agent]
 
     def reset(self, key: Array) -> tuple[State, TimeStep]:
+        with self.running():
+            return self._first_timestep(key)
+
+    def step(self, state: State, actions: Actions, key: Array) -> tuple[State, TimeStep]:
+        with self.running():
+            return self._next_timestep(state, actions, key)
+
+    def global_state(self, state: State) -> PyTree:
+        if self.state_space is None:
+            return super().global_state(state)
+        with self.running():
+            return self._global_state(state)
+
+    def _first_timestep(self, key: Array) -> tuple[State, TimeStep]:
         observations, state = strongly_typed(self._reset(key))
         nobody = jnp.zeros(len(self.agents), bool)
         info, agent_info = jax.tree.map(jnp.zeros_like, self._info_shapes)
@@ -87,7 +122,7 @@ class Family(Env):
             agent_info=agent_info,
         )
 
-    def step(self, state: State, actions: Actions, key: Array) -> tuple[State, TimeStep]:
+    def _next_timestep(self, state: State, actions: Actions, key: Array) -> tuple[State, TimeStep]:
         transition = self._transition(state, actions, key)
         after = jax.tree.map(_typed_like, transition.state, state)
         terminated, truncated = map(self._for_each, self._ends(transition))
@@ -103,11 +138,6 @@ class Family(Env):
             info=info,
             agent_info=agent_info,
         )
-
-    def global_state(self, state: State) -> PyTree:
-        if self.state_space is None:
-            return super().global_state(state)
-        return self._global_state(state)
 
     # What a family may override.
 
@@ -172,8 +202,8 @@ class Family(Env):
         return own is not inherited
 
     def _transition(self, state: State, actions: Actions, key: Array) -> Transition:
-        # Coin Game reads its actions by position.
-        ordered = {agent: jax.tree.map(jnp.asarray, actions[agent]) for agent in self.agents}
+        # The order matters: Coin Game and STORM read their actions by position.
+        ordered = {agent: _cast(self.action_space(agent), actions[agent]) for agent in self.agents}
         return self._step(key, state, ordered)
 
     def _done_agents(self, transition: Transition) -> Array:
@@ -186,10 +216,7 @@ class Family(Env):
         return {a: flat_mask(self.action_space(a), masks[a]) for a in discrete if a in masks}
 
     def _in_spaces(self, observations: Any) -> dict[str, PyTree]:
-        def cast(space: gymnasium.Space, value: Array) -> Array:
-            return jnp.asarray(value).astype(device_dtype(space))
-
-        return {a: map_space(cast, self.observation_space(a), observations[a]) for a in self.agents}
+        return {a: _cast(self.observation_space(a), observations[a]) for a in self.agents}
 
     def _for_each(self, flag: Array | bool) -> Array:
         return jnp.broadcast_to(flag, (len(self.agents),))
@@ -201,6 +228,24 @@ class Family(Env):
     def _in_a_row(tree: PyTree) -> Array:
         leaves = jax.tree.leaves(tree)
         return jnp.concatenate([jnp.ravel(leaf).astype(jnp.float32) for leaf in leaves])
+
+
+@contextlib.contextmanager
+def _in_32_bits() -> Iterator[None]:
+    try:
+        with jax.enable_x64(False):
+            yield
+    except TypeError as error:
+        if "64" not in str(error):
+            raise
+        raise UnsupportedError(
+            "This JaxMARL game works only with 32-bit numbers, and holds 64-bit ones. With "
+            "jax_enable_x64, build it with zb.make, before anything else imports jaxmarl."
+        ) from error
+
+
+def _cast(space: gymnasium.Space, value: PyTree) -> PyTree:
+    return map_space(lambda leaf, x: jnp.asarray(x).astype(device_dtype(leaf)), space, value)
 
 
 def _typed_like(value: Any, model: Any) -> Array:

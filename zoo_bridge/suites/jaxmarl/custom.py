@@ -13,7 +13,7 @@ from zoo_bridge.core.errors import IncompatibleError, MissingExtraError
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.suites._foreign import fitted_space
 from zoo_bridge.suites.jaxmarl.base import Family, Transition
-from zoo_bridge.suites.jaxmarl.options import construct, translate
+from zoo_bridge.suites.jaxmarl.options import construct, set_limit
 
 
 class CustomState(NamedTuple):
@@ -56,8 +56,7 @@ class Custom(Family):
                 "Install it from the JaxRobotarium repository.",
                 name="jaxrobotarium",
             )
-        if max_cycles is not None:
-            translate(options, "max_cycles", {"max_steps": max_cycles})
+        set_limit(options, max_cycles)
         return cls(construct(name, getattr(environments, cls.games[name]), options))
 
     def _true_observation_space(self, agent: str, emitted: PyTree) -> gymnasium.Space:

@@ -1,5 +1,6 @@
 """JaxNav: robots with lidar that drive to their goals."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
@@ -9,10 +10,10 @@ import numpy as np
 from jax import Array
 from jaxmarl import environments
 
-from zoo_bridge.core.env import Actions, State
-from zoo_bridge.suites._foreign import figure_to_rgb, offscreen_figure, silenced
+from zoo_bridge.core.env import State
+from zoo_bridge.suites._foreign import figure_to_rgb, offscreen_figure
 from zoo_bridge.suites.jaxmarl.base import Family, Infos, Transition
-from zoo_bridge.suites.jaxmarl.options import check_choice, construct, translate
+from zoo_bridge.suites.jaxmarl.options import check_choice, construct, set_limit
 
 _PER_ROBOT = ("GoalR", "AgentC", "MapC", "TimeO", "NumC", "Return")
 # Upstream fails in its first step with any value of these but the default.
@@ -24,6 +25,8 @@ class JaxNav(Family):
 
     games: ClassVar = {"jaxnav": environments.JaxNav}
     upstream_types = (environments.JaxNav,)
+    supports_x64 = False
+    prints = True
 
     def __init__(self, upstream: Any) -> None:
         super().__init__(upstream)
@@ -32,24 +35,19 @@ class JaxNav(Family):
     @classmethod
     def make(cls, name: str, max_cycles: int | None, options: dict[str, Any]) -> Self:
         check_choice(options, "act_type", ["Continuous", "Discrete"])
-        if max_cycles is not None:
-            translate(options, "max_cycles", {"max_steps": max_cycles})
-        return cls(construct(name, cls.games[name], options, without=_UNFINISHED))
+        set_limit(options, max_cycles)
+        with warnings.catch_warnings():
+            if "max_dist_to_goal" not in options.get("map_params", ()):  # its default is too far
+                warnings.filterwarnings("ignore", "max_dist_to_goal")
+            return cls(construct(name, cls.games[name], options, without=_UNFINISHED))
 
     def render(self, state: State) -> np.ndarray:
         figure = offscreen_figure(figsize=(5, 5), dpi=100)
         axes = figure.add_axes((0, 0, 1, 1))
-        state = jax.tree.map(jnp.asarray, state)
-        self.upstream.init_render(axes, state, lidar=False, ticks_off=True)
+        with self.running():
+            state = jax.tree.map(jnp.asarray, state)
+            self.upstream.init_render(axes, state, lidar=False, ticks_off=True)
         return figure_to_rgb(figure)
-
-    def _reset(self, key: Array) -> tuple[Any, State]:
-        with silenced():  # some maps print while they are traced
-            return super()._reset(key)
-
-    def _step(self, key: Array, state: State, actions: Actions) -> Transition:
-        with silenced():  # so do discrete actions
-            return super()._step(key, state, actions)
 
     def _cut_off(self, transition: Transition) -> Array:
         state = transition.state

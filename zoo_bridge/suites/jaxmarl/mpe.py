@@ -11,7 +11,7 @@ from zoo_bridge.core.errors import whole_number
 from zoo_bridge.core.spaces import placeholder
 from zoo_bridge.suites._foreign import figure_to_rgb, keyword_names, offscreen_figure, to_gymnasium
 from zoo_bridge.suites.jaxmarl.base import Family, Transition
-from zoo_bridge.suites.jaxmarl.options import check_choice, construct, translate
+from zoo_bridge.suites.jaxmarl.options import check_choice, construct, set_limit, translate
 
 # What a scenario passes on to the base class, which ignores any other keyword.
 _PHYSICS = (
@@ -87,8 +87,7 @@ class Mpe(Family):
             if "continuous_actions" in options:
                 kind = "Continuous" if options.pop("continuous_actions") else "Discrete"
                 translate(options, "continuous_actions", {"action_type": kind})
-        if max_cycles is not None:
-            translate(options, "max_cycles", {"max_steps": max_cycles - 1})
+        set_limit(options, max_cycles, extra_steps=1)
         check_choice(options, "score_function", ["sum", "min"])
         options = _PRESETS.get(name, {}) | options
         return cls(construct(name, scenario, options, also=also, without=fixed))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from zoo_bridge.core.errors import InvalidArgumentError
+from zoo_bridge.core.errors import InvalidArgumentError, whole_number
 from zoo_bridge.suites._foreign import check_options, keyword_names
 
 
@@ -18,6 +18,14 @@ def translate(options: dict[str, Any], given: str, meaning: Mapping[str, Any]) -
     """Add the upstream options that `given` stands for."""
     refuse_beside(options, given, meaning)
     options.update(meaning)
+
+
+def set_limit(options: dict[str, Any], max_cycles: int | None, extra_steps: int = 0) -> None:
+    """Check or set `max_steps`, for a game that plays `extra_steps` more than that."""
+    if max_cycles is not None:
+        translate(options, "max_cycles", {"max_steps": max_cycles - extra_steps})
+    if "max_steps" in options:
+        whole_number("max_steps", options["max_steps"], 1 - extra_steps, 2**31 - 2)
 
 
 def check_choice(options: Mapping[str, Any], name: str, choices: list[Any]) -> None:

@@ -16,9 +16,9 @@ from zoo_bridge.core import TimeStep
 from zoo_bridge.core.env import Actions, State
 from zoo_bridge.core.errors import InvalidArgumentError, import_extra, unknown_id
 from zoo_bridge.core.node import PyTree
-from zoo_bridge.suites._foreign import box, fitted_space, silenced
+from zoo_bridge.suites._foreign import box, fitted_space
 from zoo_bridge.suites.jaxmarl.base import Family, Transition
-from zoo_bridge.suites.jaxmarl.options import construct, refuse_beside, translate
+from zoo_bridge.suites.jaxmarl.options import construct, refuse_beside, set_limit
 
 
 class _Kitchen(Family):
@@ -43,8 +43,7 @@ class _Kitchen(Family):
             options["layout"] = cls.layouts[layout]
         if options.get("random_reset"):
             refuse_beside(options, "random_reset", ["random_agent_positions"])
-        if max_cycles is not None:
-            translate(options, "max_cycles", {"max_steps": max_cycles})
+        set_limit(options, max_cycles)
         upstream = construct(name, cls.games[name], options, also=["shaped_reward_weight"])
         return cls(upstream, float(weight))
 
@@ -87,9 +86,12 @@ class OvercookedV2(_Kitchen):
     games: ClassVar = {"overcooked_v2": environments.OvercookedV2}
     upstream_types = (environments.OvercookedV2,)
     layouts = environments.overcooked_v2_layouts
+    supports_x64 = False
+    prints = True
 
     def render(self, state: State) -> np.ndarray:
-        frame = _visualizer()._render_state(state, self.upstream.agent_view_size)
+        with self.running():
+            frame = _visualizer()._render_state(state, self.upstream.agent_view_size)
         return np.array(frame, np.uint8)
 
     def _true_observation_space(self, agent: str, emitted: PyTree) -> gymnasium.Space:
@@ -97,10 +99,6 @@ class OvercookedV2(_Kitchen):
         if featurized:
             return fitted_space(None, emitted)
         return super()._true_observation_space(agent, emitted)
-
-    def _reset(self, key: Array) -> tuple[Any, State]:
-        with silenced():  # prints while it is traced, given an `initial_state_buffer`
-            return super()._reset(key)
 
 
 @functools.cache

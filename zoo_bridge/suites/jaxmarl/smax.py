@@ -16,7 +16,12 @@ from zoo_bridge.core.errors import InvalidArgumentError, unknown_id
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.suites._foreign import figure_to_rgb, fitted_space, keyword_names, offscreen_figure
 from zoo_bridge.suites.jaxmarl.base import Family, Infos, Transition
-from zoo_bridge.suites.jaxmarl.options import check_choice, construct, refuse_beside, translate
+from zoo_bridge.suites.jaxmarl.options import (
+    check_choice,
+    construct,
+    refuse_beside,
+    set_limit,
+)
 
 _SET_BY_SCENARIO = (
     *("num_allies", "num_enemies"),
@@ -33,6 +38,7 @@ class Smax(Family):
         "LearnedPolicyEnemySMAX": LearnedPolicyEnemySMAX,
     }
     upstream_types = (SMAX, EnemySMAX)
+    supports_x64 = False
 
     def __init__(self, upstream: Any) -> None:
         self._two_sided = isinstance(upstream, SMAX)
@@ -57,8 +63,7 @@ class Smax(Family):
             options["scenario"] = MAP_NAME_TO_SCENARIO[scenario]
         if scenario is not None:
             refuse_beside(options, "scenario", _SET_BY_SCENARIO)
-        if max_cycles is not None:
-            translate(options, "max_cycles", {"max_steps": max_cycles - 1})
+        set_limit(options, max_cycles, extra_steps=1)
         check_choice(options, "attack_mode", ["closest", "random"])
         return cls(construct(name, game, options, also=keyword_names(SMAX)))
 
