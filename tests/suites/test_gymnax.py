@@ -62,6 +62,12 @@ def test_max_cycles_is_exact_below_and_above_the_default(name, max_cycles):
     assert_cut_off_after(play(zb.make(f"gymnax/{name}", max_cycles=max_cycles)), max_cycles)
 
 
+def test_drawing_looks_for_no_screen_or_speaker(capfd):
+    env = zb.make("gymnax/CartPole-v1")
+    assert assert_draws(env, env.reset(jax.random.key(0))[0]).shape == (400, 600, 3)
+    assert capfd.readouterr() == ("", "")
+
+
 def test_options_name_arguments_or_params():
     env = zb.make("gymnax/DeepSea-bsuite", size=4, unscaled_move_cost=1)
     assert env.observation_space("agent_0").shape == (4, 4)

@@ -148,6 +148,13 @@ def test_a_board_that_pgx_cannot_draw_says_so():
         env.render(None)
 
 
+def test_frames_show_their_text():
+    env = zb.make("pgx/kuhn_poker")
+    state, _ = env.reset(jax.random.key(0))
+    swapped = state.replace(_cards=state._cards[::-1])
+    assert not np.array_equal(env.render(state), env.render(swapped))
+
+
 def test_drawing_names_its_extra(monkeypatch):
     env = zb.make("pgx/tic_tac_toe")
     monkeypatch.setitem(sys.modules, "resvg_py", None)

@@ -57,9 +57,14 @@ def _draw_in_gymnasium(name: str, state: State, params: Any) -> np.ndarray:
     from gymnax.visualize import vis_gym
 
     with silenced():
-        import_extra("pygame", "render", f"Drawing {name}")
+        pygame = import_extra("pygame", "render", f"Drawing {name}")
     # It is never closed: that would quit pygame, and any window that shows these frames.
     twin: Any = gymnasium.make(name, render_mode="rgb_array").unwrapped
+    # Given a surface, Gymnasium does not start pygame, which would look for a screen and a speaker.
+    if hasattr(twin, "screen_width"):
+        twin.screen = pygame.Surface((twin.screen_width, twin.screen_height))
+    else:
+        twin.screen = pygame.Surface((getattr(twin, "screen_dim", None) or twin.SCREEN_DIM,) * 2)
     vis_gym.set_gym_params(twin, name, params)
     twin.state = vis_gym.get_gym_state(state, name)
     if name == "Pendulum-v1":

@@ -1,6 +1,7 @@
 """Pgx states as frames. Pgx itself draws SVG only."""
 
 import io
+from pathlib import Path
 
 import numpy as np
 import pgx
@@ -22,7 +23,20 @@ def draw(state: pgx.State) -> np.ndarray:
         return _draw_minatar(np.asarray(state.observation))
     resvg = import_extra("resvg_py", "render", "Drawing a Pgx game")
     images = import_extra("PIL.Image", "render", "Drawing a Pgx game")
-    png = resvg.svg_to_bytes(svg_string=state.to_svg(), background="white", dpi=96)
+    # Text in a font that the machine lacks would be left out, so Matplotlib's stands in.
+    fonts = Path(
+        import_extra("matplotlib", "render", "Drawing a Pgx game").get_data_path(), "fonts"
+    )
+    png = resvg.svg_to_bytes(
+        svg_string=state.to_svg(),
+        background="white",
+        dpi=96,
+        font_files=[str(fonts / "ttf" / name) for name in ("DejaVuSansMono.ttf", "DejaVuSans.ttf")],
+        **dict.fromkeys(
+            ("font_family", "serif_family", "sans_serif_family", "monospace_family"),
+            "DejaVu Sans Mono",
+        ),
+    )
     return np.array(images.open(io.BytesIO(png)).convert("RGB"))
 
 
