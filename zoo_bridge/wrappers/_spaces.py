@@ -1,0 +1,100 @@
+"""Building the spaces that wrappers declare."""
+
+import math
+from collections.abc import Callable, Mapping
+from numbers import Real
+from typing import Any, TypeVar
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+
+from zoo_bridge.core.errors import InvalidArgumentError, unknown_id
+from zoo_bridge.core.node import PyTree
+from zoo_bridge.core.spaces import bounds, map_space
+
+T = TypeVar("T")
+Path = tuple[Any, ...]
+
+MASK_KEY = "action_mask"
+
+# Suites write "no bound" as infinity, as the largest float32 or as the end of int32.
+_NO_BOUND = 2**31 - 1
+
+
+def of_agent(table: Mapping[str, T], agent: str) -> T:
+    if agent not in table:
+        raise unknown_id("agent", agent, table)
+    return table[agent]
+
+
+def rebuild(function: Callable[..., Space], space: Space, *others: Any) -> Space:
+    """`space` with each array space replaced by `function` of it and of its matches in `others`."""
+    if isinstance(space, Dict):
+        return Dict(
+            [
+                (key, rebuild(function, part, *(other[key] for other in others)))
+                for key, part in space.spaces.items()
+            ]
+        )
+    if isinstance(space, Tuple):
+        return Tuple(rebuild(function, *parts) for parts in zip(space, *others, strict=True))
+    return map_space(function, space, *others)
+
+
+def with_bounds(kind: Any, low: np.ndarray, high: np.ndarray, dtype: Any = None) -> Space:
+    """An array space like `kind` with other bounds, and with their shape."""
+    if isinstance(kind, Box):
+        dtype = dtype or kind.dtype
+        return Box(np.asarray(low, dtype), np.asarray(high, dtype), np.shape(low), dtype)
+    if isinstance(kind, MultiBinary):
+        return MultiBinary(len(low) if low.ndim == 1 else low.shape)
+    if np.ndim(low) == 0:
+        return Discrete(int(high - low + 1), start=int(low))
+    return MultiDiscrete(high - low + 1, start=low)
+
+
+def float_box(low: Any, high: Any) -> Box:
+    with np.errstate(over="ignore"):  # a float64 bound beyond float32 becomes infinite
+        low, high = np.asarray(low, np.float32), np.asarray(high, np.float32)
+    return Box(low, high, low.shape, np.float32)
+
+
+def unbounded(shape: Any) -> Box:
+    return Box(-np.inf, np.inf, shape, np.float32)
+
+
+def has_bounds(space: Box) -> np.ndarray:
+    """Which entries have a real bound on both sides."""
+    low, high = (side.astype(np.float64) for side in bounds(space))
+    return np.asarray((low > -_NO_BOUND) & (high < _NO_BOUND))
+
+
+def is_continuous(space: Space) -> bool:
+    return isinstance(space, Box) and np.issubdtype(space.dtype, np.floating)
+
+
+def measurements(space: Space, path: Path = ()) -> PyTree:
+    """A tree like the space's values: the path of each `Box` that is no mask, None elsewhere."""
+    if isinstance(space, Dict):
+        return {key: measurements(part, (*path, key)) for key, part in space.spaces.items()}
+    if isinstance(space, Tuple):
+        return tuple(measurements(part, (*path, index)) for index, part in enumerate(space))
+    return path if isinstance(space, Box) and MASK_KEY not in path else None
+
+
+def real_number(name: str, value: object, minimum: float, maximum: float = math.inf) -> float:
+    """`value` as a float, or an error that names the argument and its range."""
+    if isinstance(value, Real) and math.isfinite(value) and minimum <= float(value) <= maximum:
+        return float(value)
+    raise InvalidArgumentError(
+        f"{name} must be a finite number from {minimum} to {maximum}, not {value!r}."
+    )
+
+
+def interval(low: object, high: object) -> tuple[float, float]:
+    """The arguments `low` and `high` as floats, or an error."""
+    ends = real_number("low", low, -math.inf), real_number("high", high, -math.inf)
+    if ends[0] >= ends[1]:
+        raise InvalidArgumentError(f"low must be less than high, not {low!r} and {high!r}.")
+    return ends

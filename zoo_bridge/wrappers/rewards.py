@@ -1,0 +1,125 @@
+"""Wrappers on rewards. None of them changes `raw_reward`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import Space
+from jax import Array
+from numpy.typing import ArrayLike
+
+from zoo_bridge.core import Env, TimeStep, Wrapper, WrapperState
+from zoo_bridge.core.env import Actions, State
+from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError
+from zoo_bridge.wrappers._moments import merged
+from zoo_bridge.wrappers._order import refuse_outside
+from zoo_bridge.wrappers._running import WHOLE, Running, RunningWrapper
+from zoo_bridge.wrappers._spaces import real_number, unbounded
+
+
+class NormalizeVecReward(RunningWrapper):
+    """Divides rewards by the running standard deviation of the discounted return.
+
+    Each copy keeps `G = gamma * G * (1 - done) + team reward`, and the moments of `G` are shared by
+    all copies. With several teams, each agent's own return is a sample, since a zero-sum total is
+    always 0. Each objective of a vector reward has moments of its own. The statistics are named
+    `"reward"`.
+    """
+
+    changes_play = False
+    _statistic = "reward"
+
+    def __init__(self, env: Env, gamma: float = 0.99) -> None:
+        super().__init__(env)
+        self.gamma = real_number("gamma", gamma, 0, 1)
+        self._track({WHOLE: env.reward_space(self.agents[0]).shape or ()})
+
+    def reward_space(self, agent: str) -> Space:
+        return unbounded(self.env.reward_space(agent).shape)
+
+    def reset(self, key: Array) -> tuple[WrapperState, TimeStep]:
+        inner, timestep = self.env.reset(key)
+        reward, out = self._samples(timestep)
+        running = Running(self._start, out, jnp.zeros_like(reward))
+        return WrapperState(inner, running), self._scaled(running, timestep)
+
+    def restart(self, state: WrapperState, key: Array) -> tuple[WrapperState, TimeStep]:
+        (inner, running), timestep = super().restart(state, key)
+        # The formula has already cut G at a finished episode's end; an abandoned one is cut here.
+        returns = jnp.where(state.own.out.all(), state.own.returns, 0)
+        return WrapperState(inner, running._replace(returns=returns)), timestep
+
+    def step(
+        self, state: WrapperState, actions: Actions, key: Array
+    ) -> tuple[WrapperState, TimeStep]:
+        inner, timestep = self.env.step(state.inner, actions, key)
+        old: Running = state.own
+        reward, out = self._samples(timestep)
+        returns = jnp.where(timestep.done, 0, self.gamma * state.own.returns) + reward
+        moments = merged(old.moments[WHOLE], returns, ~old.out & ~self.frozen)
+        returns = jnp.where(old.out.all(), state.own.returns, returns)
+        running = Running({WHOLE: moments}, old.out | out, returns)
+        return WrapperState(inner, running), self._scaled(running, timestep)
+
+    def _samples(self, timestep: TimeStep) -> tuple[Array, Array]:
+        """The reward and the end flag of each return that is tracked."""
+        if len(self.teams) > 1:
+            return timestep.reward, timestep.terminated | timestep.truncated
+        return timestep.reward.sum(axis=0, keepdims=True), timestep.done[None]
+
+    def _scaled(self, running: Running, timestep: TimeStep) -> TimeStep:
+        variance = running.moments[WHOLE].var[0]
+        return timestep.replace(reward=timestep.reward / jnp.sqrt(variance + 1e-8))
+
+
+class LinearizeReward(Wrapper):
+    """Turns a vector reward into its dot product with `weights`.
+
+    `info["vector_reward"]` keeps the vectors, `[A, K]`; an adapter gives each agent its own. The
+    weights are data, so the same stack with other weights needs no recompile.
+    """
+
+    changes_play = False
+    data_fields = ("weights",)
+
+    def __init__(self, env: Env, weights: ArrayLike) -> None:
+        super().__init__(env)
+        shape = env.reward_space(self.agents[0]).shape
+        if not shape:
+            raise IncompatibleError(
+                f"LinearizeReward needs vector rewards, but those of {env!r} are scalars. "
+                "Leave it out, or declare the objectives in the game's reward_space."
+            )
+        refuse_outside(self, NormalizeVecReward, "the weights would meet rescaled objectives")
+        self.weights = _one_for_each_objective(weights, shape)
+
+    def reward_space(self, agent: str) -> Space:
+        return unbounded(())
+
+    def reset(self, key: Array) -> tuple[State, TimeStep]:
+        state, timestep = self.env.reset(key)
+        return state, self._linearized(timestep)
+
+    def step(self, state: State, actions: Actions, key: Array) -> tuple[State, TimeStep]:
+        state, timestep = self.env.step(state, actions, key)
+        return state, self._linearized(timestep)
+
+    def _linearized(self, timestep: TimeStep) -> TimeStep:
+        # Not a matrix product, which a GPU rounds to fewer bits.
+        return timestep.replace(
+            reward=(timestep.reward * self.weights).sum(axis=-1),
+            info={**timestep.info, "vector_reward": timestep.reward},
+            agent_info={**timestep.agent_info, "vector_reward": timestep.reward},
+        )
+
+
+def _one_for_each_objective(weights: ArrayLike, shape: tuple[int, ...]) -> Array:
+    problem = f"weights must be {shape[0]} finite numbers, one for each objective, not"
+    try:
+        # Traced weights come from a vmap over preferences, and have no values to check yet.
+        traced = isinstance(weights, jax.core.Tracer)
+        array = weights if traced else np.asarray(weights, np.float32)
+    except (TypeError, ValueError) as error:
+        raise InvalidArgumentError(f"{problem} {weights!r}.") from error
+    if np.shape(array) != shape or not (traced or np.isfinite(array).all()):
+        raise InvalidArgumentError(f"{problem} {weights!r}.")
+    return jnp.asarray(array, jnp.float32)

@@ -1,0 +1,124 @@
+"""Observations scaled by their running mean and variance."""
+
+import functools
+import operator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import Space
+from jax import Array
+
+from zoo_bridge.core import Env, TimeStep, WrapperState
+from zoo_bridge.core.env import Actions, Statistics
+from zoo_bridge.core.errors import IncompatibleError
+from zoo_bridge.core.normalizer import Normalizer
+from zoo_bridge.core.spaces import map_space, space_leaves
+from zoo_bridge.wrappers._moments import Moments, merged
+from zoo_bridge.wrappers._running import Running, RunningWrapper
+from zoo_bridge.wrappers._spaces import Path, measurements, of_agent, real_number
+
+
+class RunningNormalizeObservation(RunningWrapper):
+    """Maps each `Box` of an observation to `clip((x - mean) / sqrt(var + epsilon), -clip, clip)`.
+
+    The moments are shared by all copies, and by agents with equal spaces. They count what `step`
+    shows to agents that were still in; in a turn-based game, to the agent whose turn it is.
+    Discrete parts, masks and the global state are left alone. The statistics are named
+    `"observation"`.
+    """
+
+    _statistic = "observation"
+
+    def __init__(self, env: Env, clip: float = 10.0, epsilon: float = 1e-8) -> None:
+        super().__init__(env)
+        smallest = float(np.finfo(np.float32).tiny)
+        self.clip = real_number("clip", clip, smallest)
+        self.epsilon = real_number("epsilon", epsilon, smallest)
+        spaces = {agent: env.observation_space(agent) for agent in self.agents}
+        leaders = {
+            agent: next(first for first in self.agents if spaces[first] == space)
+            for agent, space in spaces.items()
+        }
+        self._names: dict[str, dict[Path, str]] = {}
+        shapes: dict[str, tuple[int, ...]] = {}
+        for agent, leader in leaders.items():
+            if agent == leader:
+                prefix = (leader,) if len(set(leaders.values())) > 1 else ()
+                self._names[agent] = _name_parts(spaces[agent], prefix, shapes)
+            self._names[agent] = self._names[leader]
+        if not shapes:
+            raise IncompatibleError(
+                f"The observations of {env!r} hold no Box to normalise. Leave the wrapper out, "
+                "or use RunningNormalizeObservation(FlattenObservation(env))."
+            )
+        self._track(shapes)
+        self._observation_spaces = {
+            agent: self._normalizer(self._start, agent).space(space)
+            for agent, space in spaces.items()
+        }
+
+    def observation_space(self, agent: str) -> Space:
+        return of_agent(self._observation_spaces, agent)
+
+    def normalizer(self, statistics: Statistics, agent: str) -> Normalizer:
+        """The fixed map that gives this agent's observations under `Env.statistics`' result."""
+        return self._normalizer(self._read(statistics), agent)
+
+    def reset(self, key: Array) -> tuple[WrapperState, TimeStep]:
+        inner, timestep = self.env.reset(key)
+        running = Running(self._start, timestep.terminated | timestep.truncated)
+        return WrapperState(inner, running), self._normalized(running, timestep)
+
+    def step(
+        self, state: WrapperState, actions: Actions, key: Array
+    ) -> tuple[WrapperState, TimeStep]:
+        inner, timestep = self.env.step(state.inner, actions, key)
+        old: Running = state.own
+        counted = ~old.out & ~self.frozen
+        if self.turn_based:
+            counted &= timestep.acting
+        samples: dict[str, dict[int, Array]] = {part: {} for part in self._shapes}
+        for index, agent in enumerate(self.agents):
+            for path, part in self._names[agent].items():
+                samples[part][index] = _at(timestep.observation[agent], path)
+        moments = {
+            part: merged(old.moments[part], jnp.stack([*seen.values()]), counted[np.array([*seen])])
+            for part, seen in samples.items()
+        }
+        running = Running(moments, old.out | timestep.terminated | timestep.truncated)
+        return WrapperState(inner, running), self._normalized(running, timestep)
+
+    def _normalized(self, running: Running, timestep: TimeStep) -> TimeStep:
+        observation = {
+            agent: self._normalizer(running.moments, agent)(timestep.observation[agent])
+            for agent in self.agents
+        }
+        return timestep.replace(observation=observation)
+
+    def _normalizer(self, moments: dict[str, Moments], agent: str) -> Normalizer:
+        names, space = of_agent(self._names, agent), self.env.observation_space(agent)
+
+        def tree(field: str) -> Any:
+            def value(_: Space, path: Path | None) -> Array | None:
+                return None if path is None else getattr(moments[names[path]], field)[0]
+
+            return map_space(value, space, measurements(space))
+
+        return Normalizer(tree("mean"), tree("var"), self.clip, self.epsilon)
+
+
+def _at(tree: Any, path: Path) -> Any:
+    return functools.reduce(operator.getitem, path, tree)
+
+
+def _name_parts(space: Space, prefix: Path, shapes: dict[str, tuple[int, ...]]) -> dict[Path, str]:
+    """Name each part of `space` that is normalised, and enter it in `shapes`."""
+    names, measured = {}, measurements(space)
+    for path, leaf in space_leaves(space):
+        if _at(measured, path) is not None:
+            name = "/".join(map(str, (*prefix, *path)))
+            while name in shapes or (path and not name):
+                name += "_"
+            names[path], shapes[name] = name, leaf.shape
+    return names
