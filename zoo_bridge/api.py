@@ -7,8 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from gymnasium.vector import AutoresetMode
 
+from zoo_bridge import conformance
+from zoo_bridge.adapters import jumanji
 from zoo_bridge.adapters.gymnasium import GymnasiumAdapter
 from zoo_bridge.adapters.vector import VectorAdapter
+from zoo_bridge.conformance import CheckReport
 from zoo_bridge.core.errors import import_extra
 from zoo_bridge.suites.registry import as_env
 
@@ -114,3 +117,22 @@ def to_sb3(
         global_state=global_state,
         monitor=monitor,
     )
+
+
+def to_jumanji(env: Any, global_state: bool = False) -> Any:
+    """The game as a `jumanji.Environment`, in the shape that Mava systems expect.
+
+    Args:
+        env: An id, a `zb.Env` or an upstream environment object.
+        global_state: Add the global state to the observation, repeated for each agent.
+    """
+    return jumanji.to_jumanji(as_env(env), global_state)
+
+
+def check(env: Any, **options: Any) -> CheckReport:
+    """Play random legal episodes, and report in plain words where a game breaks the protocol.
+
+    `options` are those of `zoo_bridge.conformance.check`. A problem raises `CheckError`, unless
+    `raise_on_problems=False`.
+    """
+    return conformance.check(as_env(env), **options)

@@ -80,6 +80,10 @@ class Adapter:
                 )
         self._runner.change_env(lambda game: game.pinned(opponent, seat, copies))
 
+    def _shown(self, info: dict[str, Any]) -> dict[str, Any]:
+        hidden = self.game.annotated_info
+        return {key: value for key, value in info.items() if key not in hidden} if hidden else info
+
     def _frames(self, count: int) -> list[np.ndarray]:
         """A picture of each of the first `count` copies."""
         states = self._runner.game_states("render")
@@ -116,6 +120,11 @@ class InSpaceDtypes:
 def _cast(space: Any, array: np.ndarray) -> Any:
     array = array.astype(space.dtype, copy=False)
     return array[()] if isinstance(space, Discrete) else array
+
+
+def as_list(column: np.ndarray) -> list[Any]:
+    """An array's rows, with Python values where they are scalars."""
+    return column.tolist() if column.ndim == 1 else list(column)
 
 
 def map_infos(function: Callable[[Any], Any], infos: dict[str, Any]) -> dict[str, Any]:

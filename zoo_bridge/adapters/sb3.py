@@ -11,6 +11,7 @@ from jax import Array
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices
 
+from zoo_bridge.adapters.base import as_list
 from zoo_bridge.adapters.slots import SlotAdapter, ended, rows
 from zoo_bridge.core import Env, TimeStep, Wrapper, learnable
 from zoo_bridge.core.env import Actions, State
@@ -120,7 +121,7 @@ class SB3Adapter(SlotAdapter, VecEnv):
             endings = {
                 "terminal_observation": rows(self._typed(final.observation), slots),
                 "TimeLimit.truncated": outcome.truncated[slots].tolist(),
-                **{key: rows(text, slots) for key, text in self.game.annotate(final.info).items()},
+                **{key: as_list(note) for key, note in self._notes(final, slots).items()},
             }
             if outcome.totals is not None:
                 endings["episode"] = self._episodes(*(total[slots] for total in outcome.totals))

@@ -11,7 +11,7 @@ from gymnasium.spaces import MultiDiscrete
 from gymnasium.vector import AutoresetMode
 
 from zoo_bridge.adapters.actions import ActionReader
-from zoo_bridge.adapters.base import Adapter, InSpaceDtypes, map_infos
+from zoo_bridge.adapters.base import Adapter, InSpaceDtypes, as_list, map_infos
 from zoo_bridge.core import Env
 from zoo_bridge.core.errors import ResetNeededError, unknown_id, whole_number
 from zoo_bridge.core.masks import split_mask
@@ -93,14 +93,14 @@ class SingleCopyAdapter(Adapter):
 
     def _info(self, report: Report, agent: str) -> dict[str, Any]:
         sight, seat = report.sight, self._seats[agent]
-        info = map_infos(_own_value, sight.info) if sight.info else {}
+        info = map_infos(_own_value, self._shown(sight.info)) if sight.info else {}
         if sight.agent_info:
             info.update(map_infos(lambda column: _own_value(column[seat]), sight.agent_info))
         if agent in sight.mask:
             info["action_mask"] = _sampling_mask(self._action_spaces[agent], sight.mask[agent])
         if self._over:
             notes = self.game.annotate(map_infos(lambda value: value[None], sight.info))
-            info.update({key: column[0] for key, column in notes.items()})
+            info.update({key: as_list(column)[0] for key, column in notes.items()})
         return info
 
 

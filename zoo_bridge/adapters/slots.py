@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from zoo_bridge.adapters.actions import ActionReader
-from zoo_bridge.adapters.base import Adapter, InSpaceDtypes
+from zoo_bridge.adapters.base import Adapter, InSpaceDtypes, map_infos
 from zoo_bridge.core import Env
 from zoo_bridge.core.errors import UnsupportedError
 from zoo_bridge.core.masks import blanket_mask
@@ -63,10 +63,14 @@ class SlotAdapter(Adapter):
 
     def _columns(self, sight: Sight) -> dict[str, Any]:
         """The infos, as arrays over the slots."""
-        columns = {**sight.info, **sight.agent_info, "active": sight.active}
+        columns = {**self._shown(sight.info), **sight.agent_info, "active": sight.active}
         if sight.global_state is not None:
             columns["global_state"] = InSpaceDtypes(self.state_space)(sight.global_state)
         return columns
+
+    def _notes(self, last: Sight, slots: np.ndarray) -> dict[str, np.ndarray]:
+        """The infos that only the finished `slots` have."""
+        return self.game.annotate(map_infos(lambda column: column[slots], last.info))
 
     def _slot_frames(self) -> list[np.ndarray]:
         return [frame for frame in self._frames(self.num_copies) for _ in self.agents]

@@ -81,14 +81,14 @@ class VectorAdapter(SlotAdapter, VectorEnv):
         return infos
 
     def _ending_infos(self, sight: Sight, final: Sight | None, done: np.ndarray) -> dict[str, Any]:
-        last = sight if final is None else final
-        notes = {
-            key: np.where(done, column, None)  # type: ignore[call-overload]
-            for key, column in self.game.annotate(last.info).items()
-        }
+        slots = np.flatnonzero(done)
+        notes = {}
+        for key, column in self._notes(final or sight, slots).items():
+            shape = (self.num_envs, *column.shape[1:])
+            notes[key] = np.full(shape, None if column.dtype == object else 0, column.dtype)
+            notes[key][slots] = column
         if final is None:
             return notes
-        slots = np.flatnonzero(done)
         final_obs = np.full(self.num_envs, None, object)
         observations = rows(self._typed(final.observation), slots)
         final_obs[slots] = np.fromiter(observations, object, len(slots))

@@ -33,6 +33,7 @@ class Env(Node, ABC):
         upstream: The suite's own environment object, if the game comes from a suite.
         batched: Whether the stack holds `VecEnv`.
         auto_resets: Whether the stack holds `AutoReset`.
+        annotated_info: Keys of `info` that adapters show only through `annotate`.
     """
 
     agents: tuple[str, ...]
@@ -43,6 +44,7 @@ class Env(Node, ABC):
     upstream: Any = None
     batched: bool = False
     auto_resets: bool = False
+    annotated_info: tuple[str, ...] = ()
 
     @abstractmethod
     def observation_space(self, agent: str) -> gymnasium.Space:
@@ -143,10 +145,10 @@ class Env(Node, ABC):
         return state
 
     def annotate(self, info: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        """Text for the infos of finished episodes, made on the host from a batch of `info`."""
+        """More infos for finished episodes, such as text, made on the host from their `info`."""
         return {}
 
-    def fault(self, info: Mapping[str, Any]) -> Exception | None:
+    def fault(self, info: Mapping[str, Any]) -> BaseException | None:
         """The error that a batch of `info` reports, if any: compiled code cannot raise it."""
         return None
 

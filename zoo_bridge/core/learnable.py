@@ -62,14 +62,16 @@ def learnable_observation_space(space: Space) -> Space:
     return map_space(_learnable_leaf, space)
 
 
-def encode_observation(space: Space, observation: PyTree) -> PyTree:
-    """One observation from `space`, in `learnable_observation_space(space)`."""
+def encode_observation(
+    space: Space, observation: PyTree, batch: tuple[int, ...] = (), xp: Any = jnp
+) -> PyTree:
+    """An observation from `space` in `learnable_observation_space(space)`; `xp` may be NumPy."""
 
     def encode(leaf: Any, value: Array) -> Array:
         target = _learnable_leaf(leaf)
         if isinstance(leaf, Discrete | MultiDiscrete):
             value = value - leaf.start
-        return jnp.asarray(value).reshape(target.shape or ()).astype(device_dtype(target))
+        return xp.asarray(value).reshape(batch + (target.shape or ())).astype(device_dtype(target))
 
     if not isinstance(space, Dict | Tuple):
         return encode(space, observation)
@@ -105,15 +107,19 @@ def learnable_action_space(space: Space) -> Space:
     return Box(low.reshape(shape).astype(np.float32), high.reshape(shape).astype(np.float32))
 
 
-def decode_action(space: Space, action: Array) -> PyTree:
-    """One action from `learnable_action_space(space)`, in `space`."""
-    flat = jnp.ravel(action)
+def decode_action(
+    space: Space, action: Array, batch: tuple[int, ...] = (), xp: Any = jnp
+) -> PyTree:
+    """An action from `learnable_action_space(space)` in `space`; `xp` may be NumPy."""
+    flat = xp.reshape(action, (*batch, -1))
     offset = 0
 
     def decode(leaf: Any) -> Array:
         nonlocal offset
         size = int(np.prod(leaf.shape))
-        value = flat[offset : offset + size].reshape(leaf.shape).astype(device_dtype(leaf))
+        value = (
+            flat[..., offset : offset + size].reshape(batch + leaf.shape).astype(device_dtype(leaf))
+        )
         offset += size
         if np.issubdtype(leaf.dtype, np.floating):
             return value

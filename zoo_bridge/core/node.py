@@ -1,10 +1,11 @@
 """The pytree behaviour that environments and policies share."""
 
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import jax
 
 PyTree = Any
+T = TypeVar("T")
 
 
 class _Static:
@@ -31,6 +32,19 @@ def _same(left: Any, right: Any) -> bool:
         return type(left) is type(right) and (left == right) is True
     except (TypeError, ValueError):  # containers of arrays have no plain equality
         return False
+
+
+class HostOnly(Generic[T]):
+    """An attribute that compiled code never reads, so that a new value compiles nothing."""
+
+    def __init__(self, value: T) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, HostOnly)
+
+    def __hash__(self) -> int:
+        return 0
 
 
 class Node:

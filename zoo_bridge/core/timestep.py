@@ -54,6 +54,11 @@ class TimeStep:
         """Whether the episode is over: every agent is terminated or truncated."""
         return (self.terminated | self.truncated).all(axis=-1)
 
+    @property
+    def to_move(self) -> Array:
+        """bool `[A]`: the agents that are acting and not out."""
+        return self.acting & ~(self.terminated | self.truncated)
+
     def replace(self, **changes: Any) -> "TimeStep":
         """A copy with some fields changed."""
         return dataclasses.replace(self, **changes)

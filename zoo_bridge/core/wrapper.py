@@ -28,6 +28,13 @@ def _seeing_one_copy(method: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+class _InnerTimeLimit:
+    """Follows the inner game, whose parameters may move its limit, until a wrapper sets its own."""
+
+    def __get__(self, wrapper: Any, owner: type) -> int | None:
+        return None if wrapper is None else wrapper.env.time_limit
+
+
 class Wrapper(Env):
     """An environment that changes another one, `self.env`, and forwards the rest.
 
@@ -61,17 +68,19 @@ class Wrapper(Env):
             "teams": env.teams,
             "name": env.name,
             "turn_based": env.turn_based,
-            "time_limit": env.time_limit,
             "state_space": env.state_space,
             "render_fps": env.render_fps,
             "upstream": env.upstream,
             "batched": env.batched,
             "auto_resets": env.auto_resets,
+            "annotated_info": env.annotated_info,
         }
         own = type(self).__mro__[: type(self).__mro__.index(Wrapper)]
         for name, value in forwarded.items():
             if name not in vars(self) and not any(name in vars(base) for base in own):
                 setattr(self, name, value)
+
+    time_limit = _InnerTimeLimit()  # type: ignore[assignment]
 
     def inner_state(self, state: State) -> State:
         """The part of `state` that belongs to `self.env`."""
@@ -155,7 +164,7 @@ class Wrapper(Env):
     def annotate(self, info: Mapping[str, Any]) -> dict[str, np.ndarray]:
         return self.env.annotate(info)
 
-    def fault(self, info: Mapping[str, Any]) -> Exception | None:
+    def fault(self, info: Mapping[str, Any]) -> BaseException | None:
         return self.env.fault(info)
 
     def __repr__(self) -> str:

@@ -50,6 +50,10 @@ class Packing:
             else:
                 self._loose.append(index)
 
+    def fits(self, other: "Packing") -> bool:
+        """Whether both have the same buffers."""
+        return (self._structure, self._leaves) == (other._structure, other._leaves)
+
     def pack(self, tree: PyTree) -> list[Array]:
         leaves = self._structure.flatten_up_to(tree)
         words = [jnp.zeros(0, jnp.int32)]

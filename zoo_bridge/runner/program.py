@@ -1,5 +1,6 @@
 """The compiled reset and step of a batch of copies."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -76,7 +77,8 @@ class Program:
         self.step = tuned_jit(self._step)
         self.unpack = tuned_jit(self.state.unpack)
         self.pack = tuned_jit(self.state.pack)
-        self.global_state = tuned_jit(self._global_state)
+        self.global_state = tuned_jit(functools.partial(self._read, "global_state"))
+        self.statistics = tuned_jit(functools.partial(self._read, "statistics"))
 
     def runs(self, env: Env) -> bool:
         """Whether `env` differs from the one that this was built for in values only."""
@@ -126,9 +128,9 @@ class Program:
             outcome = select(old.done, jax.tree.map(jnp.zeros_like, outcome), outcome)
         return self.state.pack(new), self.report.pack(self._for_host(Report(sight, outcome, final)))
 
-    def _global_state(self, data: Buffers, state: Buffers) -> PyTree:
+    def _read(self, method: str, data: Buffers, state: Buffers) -> PyTree:
         env = self._structure.unflatten(data)
-        return over_copies(env.global_state)(self.state.unpack(state).game)
+        return over_copies(getattr(env, method))(self.state.unpack(state).game)
 
     def _begin(self, env: Env, position: Array, old: Copy | None = None) -> tuple[Copy, Sight]:
         key = key_at(position)

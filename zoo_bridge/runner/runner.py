@@ -46,15 +46,12 @@ class Runner:
         self._view = view
         self._seeded = False
         self._needs_entropy = True
-        self._moment: _Moment | None = self._unstarted(env.plain())
+        self._closed = False
+        self._moment = self._unstarted(env.plain())
 
     @property
     def env(self) -> Env:
-        return self._open().env
-
-    @property
-    def started(self) -> bool:
-        return self._open().state is not None
+        return self._moment.env
 
     def reset(self, seed: Any = None, chosen: np.ndarray | None = None) -> Report:
         """Reset all copies, or the `chosen` ones. Only seeding all of them starts afresh."""
@@ -103,9 +100,11 @@ class Runner:
 
     def statistics(self) -> dict[str, PyTree]:
         env = self.env
-        if self.started:
-            state = jax.tree.map(lambda leaf: leaf[0], self.game_states("get_statistics"))
-            return jax.tree.map(np.array, env.statistics(state))
+        if self._moment.state is not None:
+            return jax.tree.map(
+                lambda leaf: np.array(leaf[0]),
+                self._moment.program.statistics(self._moment.data, self._moment.state),
+            )
         initial = jax.jit(lambda env: env.statistics(env.reset(jax.random.key(0))[0]))
         return jax.tree.map(np.array, initial(env))
 
@@ -133,10 +132,11 @@ class Runner:
         self._moment = self._moved(moment, change(moment.env))
 
     def close(self) -> None:
-        self._moment = None
+        """Refuse further play. Statistics stay readable, for snapshots of a finished run."""
+        self._closed = True
 
     def _open(self) -> _Moment:
-        if self._moment is None:
+        if self._closed:
             raise ClosedError("This environment is closed. Make a new one.")
         return self._moment
 
@@ -168,8 +168,8 @@ class Runner:
         if moment.program.runs(env):
             return moment._replace(env=env, data=jax.device_put(jax.tree.leaves(env)))
         moved = self._unstarted(env)
-        if moment.state is None:
-            return moved
+        if moment.state is None or moved.program.state.fits(moment.program.state):
+            return moved._replace(state=moment.state, report=moment.report)
         # A new kind of opponent may bring a new kind of memory, which no running game uses yet.
         old = dict(jax.tree.leaves_with_path(moment.program.unpack(moment.state)))
         copies = jax.tree.map_with_path(
@@ -181,16 +181,15 @@ class Runner:
     def __getstate__(self) -> dict[str, Any]:
         moment = self._moment
         # Suites keep lambdas in their environments, which the standard pickler refuses.
-        kept = None if moment is None else (moment.env, moment.state, moment.report)
-        return {**vars(self), "_moment": cloudpickle.dumps(kept)}
+        kept = cloudpickle.dumps((moment.env, moment.state, moment.report))
+        return {**vars(self), "_moment": kept}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes, _moment=None)
+        vars(self).update(attributes)
         # Clones that nobody seeded must not all play the same games after their next reset.
         self._needs_entropy |= not self._seeded
-        if (kept := cloudpickle.loads(attributes["_moment"])) is not None:
-            env, state, report = kept
-            self._moment = self._unstarted(env)._replace(state=state, report=report)
+        env, state, report = cloudpickle.loads(attributes["_moment"])
+        self._moment = self._unstarted(env)._replace(state=state, report=report)
 
 
 def _on_host(moment: _Moment) -> Copy:

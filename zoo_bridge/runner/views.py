@@ -106,13 +106,12 @@ class AgentView(View):
         return dict(zip(env.agents, actions, strict=True))
 
     def begin(self, env: Env, state: State, first: TimeStep) -> tuple[PyTree, Sight]:
-        active = first.acting & ~(first.terminated | first.truncated)
         masks = {}
         for agent, mask in first.action_mask.items():
             space = env.action_space(agent)
             masks[agent] = playable_mask(space, flat_mask(space, mask), jnp.bool(True))
         infos = _as_dicts(first.info), _as_dicts(first.agent_info)
-        return (), Sight(_observations(env, first), masks, active, None, *infos)
+        return (), Sight(_observations(env, first), masks, first.to_move, None, *infos)
 
     def advance(
         self, env: Env, memory: PyTree, state: State, timestep: TimeStep
@@ -166,7 +165,7 @@ class SlotView(View):
 
     def begin(self, env: Env, state: State, first: TimeStep) -> tuple[PyTree, Sight]:
         out = first.terminated | first.truncated
-        active = first.acting & ~out
+        active = first.to_move
         totals = jnp.zeros(out.shape, jnp.float32), jnp.zeros(out.shape, jnp.int32)
         memory = _Slots(out, active, totals if self._totals else None)
         return memory, self._sight(env, state, first, active)
@@ -180,7 +179,7 @@ class SlotView(View):
         done = timestep.done
         out = timestep.terminated | timestep.truncated
         # On the last step nobody acts any more, so it tells who played to the end.
-        active = jnp.where(done, memory.active, timestep.acting & ~out)
+        active = jnp.where(done, memory.active, timestep.to_move)
         terminated = done & (timestep.terminated | memory.out)
         totals = memory.totals
         if totals is not None:

@@ -1,0 +1,162 @@
+"""The SB3 callback that grows a population from its learner and steers the matchmaking."""
+
+from collections import deque
+
+import numpy as np
+from scipy.special import entr
+from stable_baselines3.common.callbacks import BaseCallback
+
+from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, whole_number
+from zoo_bridge.core.wrapper import layers
+from zoo_bridge.selfplay.matchmaking import Matchmaker, make_matchmaker
+from zoo_bridge.selfplay.opponents import OpponentWrapper
+from zoo_bridge.selfplay.population import Folder, Population
+from zoo_bridge.selfplay.snapshots import training_adapter, unseen_wrapper
+
+LATEST = "latest"
+
+
+class SelfPlayCallback(BaseCallback):
+    """Adds snapshots of the learner to a pool, and rewrites the mixture of its opponents.
+
+    Snapshots are taken between rollouts, when the last update is in the weights. SB3's logger
+    gets `selfplay/win_rate`, `pool_size`, `mixture_entropy` and `rating`.
+
+    Args:
+        pool: Where the snapshots go, as `snapshot_<timesteps>`.
+        every: Timesteps between snapshots. With `gate`, the least time between them.
+        gate: Take a snapshot only when the win rate is at least this. A draw counts half.
+        window: The win rate is over the last so many games. The gate opens only after that many
+            games since the last snapshot.
+        matchmaker: A `Matchmaker`, or a name from `matchmaking.MATCHMAKERS`.
+        latest: Keep a pinned entry `"latest"`, refreshed after every update.
+        save_to: A folder to which the pool is saved after each snapshot and at the end.
+        opponents: The pool that the learner meets, if that is not `pool`, as with unequal sides.
+    """
+
+    def __init__(
+        self,
+        pool: Population,
+        every: int | None = None,
+        *,
+        gate: float | None = None,
+        window: int = 1000,
+        matchmaker: Matchmaker | str = "uniform",
+        latest: bool = False,
+        save_to: Folder | None = None,
+        opponents: Population | None = None,
+        verbose: int = 0,
+    ) -> None:
+        super().__init__(verbose)
+        self.pool, self.opponents = pool, pool if opponents is None else opponents
+        for given in (self.pool, self.opponents):
+            if not isinstance(given, Population):
+                raise InvalidArgumentError(
+                    f"SelfPlayCallback takes a Population, not {given!r}. For an OpponentWrapper "
+                    "made from a spec, pass env.populations[0]."
+                )
+        if every is None and gate is None and not latest:
+            raise InvalidArgumentError("Say when to take snapshots: every=, gate= or latest=True.")
+        if gate is not None and not 0 <= gate <= 1:
+            raise InvalidArgumentError(f"gate is a win rate from 0 to 1, not {gate!r}.")
+        self.every = None if every is None else whole_number("every", every)
+        self.gate, self.latest, self.save_to = gate, latest, save_to
+        self.matchmaker = make_matchmaker(matchmaker)
+        self._scores: deque[float] = deque(maxlen=whole_number("window", window))
+        self._games_since_snapshot = 0
+        self._last_snapshot: int | None = None
+        self._updates_in_latest: int | None = None
+        if isinstance(matchmaker, str) and "matchmaker" in self.opponents.attachments:
+            self.matchmaker.set_state(self.opponents.attachments["matchmaker"])
+
+    @property
+    def win_rate(self) -> float:
+        """The learner's mean score over the last `window` games; 0.5 before any."""
+        return float(np.mean(self._scores)) if self._scores else 0.5
+
+    def _on_training_start(self) -> None:
+        adapter = training_adapter(self.model)
+        stack = [] if adapter is None else layers(adapter.game)
+        wrappers = [layer for layer in stack if isinstance(layer, OpponentWrapper)]
+        if not wrappers or self.opponents not in wrappers[0].populations:
+            raise IncompatibleError(
+                "The model does not train against this pool, so its snapshots would never be "
+                "played. Train on zb.to_sb3(OpponentWrapper(game, pool), ...), or name the pool "
+                "that it meets with opponents=."
+            )
+        if (refusal := unseen_wrapper(self.model)) is not None:
+            raise refusal
+        self._wrapper = wrappers[0]
+        if self._last_snapshot is None or self._last_snapshot > self.model.num_timesteps:
+            self._last_snapshot = self.model.num_timesteps
+        self._rematch()
+
+    def _on_rollout_start(self) -> None:
+        self._follow_learner()
+
+    def _on_step(self) -> bool:
+        agents = len(self._wrapper.agents)
+        infos = self.locals["infos"]
+        ids, scores = [], []
+        # The slots of a copy all report its one game.
+        for copy in np.flatnonzero(self.locals["dones"][::agents]).tolist():
+            info = infos[copy * agents]
+            results = [(info["outcome"] + 1) / 2]
+            if info["redealt"].any():
+                results += np.repeat([0.0, 0.5, 1.0], info["redealt"]).tolist()
+            self._scores.extend(results)
+            self._games_since_snapshot += len(results)
+            for name in self._wrapper._ids_from(self.opponents, info):
+                ids += [name] * len(results)
+                scores += results
+        if ids:
+            self.matchmaker.record(ids, scores)
+        return True
+
+    def _on_rollout_end(self) -> None:
+        self.logger.record("selfplay/win_rate", self.win_rate)
+        self.logger.record("selfplay/pool_size", len(self.pool))
+        entropy = entr(list(self.opponents.mixture.values())).sum()
+        self.logger.record("selfplay/mixture_entropy", float(entropy))
+        self.logger.record("selfplay/rating", self.matchmaker.rating)
+
+    def _on_training_end(self) -> None:
+        self._follow_learner()
+        self._save()
+
+    def _follow_learner(self) -> None:
+        now = self.model.num_timesteps
+        tags = {"timesteps": int(now)}
+        if self.latest and self._updates_in_latest != self.model._n_updates:
+            self.pool.add(LATEST, self.model, pinned=True, replace=True, tags=tags)
+            self._updates_in_latest = self.model._n_updates
+            if self.pool is self.opponents:
+                self.matchmaker.renew(LATEST)
+        due = self._snapshot_is_due(now)
+        if due:
+            name = f"snapshot_{now}"
+            while name in self.pool:  # from an earlier run whose clock also started at 0
+                name += "+"
+            self.pool.add(name, self.model, tags={**tags, "rating": self.matchmaker.rating})
+            # Counted from the schedule and not from now, so that rollouts do not stretch it.
+            late = (now - (self._last_snapshot or 0)) % (self.every or 1)
+            self._last_snapshot = now if self.gate is not None else now - late
+            self._games_since_snapshot = 0
+        self._rematch()
+        if due:
+            self._save()
+
+    def _snapshot_is_due(self, now: int) -> bool:
+        waited = now - (self._last_snapshot or 0) >= (self.every or 1)
+        if self.gate is None:
+            return waited and self.every is not None
+        enough_games = self._games_since_snapshot >= (self._scores.maxlen or 0)
+        return waited and enough_games and self.win_rate >= self.gate
+
+    def _rematch(self) -> None:
+        self.opponents.spec.update_prob_list(self.matchmaker.mixture(self.opponents.spec))
+
+    def _save(self) -> None:
+        if self.save_to is not None:
+            self.opponents.attachments["matchmaker"] = self.matchmaker.get_state()
+            self.pool.save(self.save_to)

@@ -1,0 +1,218 @@
+"""Scores a policy, with confidence intervals."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from zoo_bridge.core import Env
+from zoo_bridge.core.errors import InvalidArgumentError, whole_number
+from zoo_bridge.selfplay.matches import play_matches
+from zoo_bridge.selfplay.population import Population
+from zoo_bridge.selfplay.seating import Seating
+from zoo_bridge.selfplay.sides import OutcomeRule, TeamsLike, compare_returns, opposing_teams
+from zoo_bridge.selfplay.snapshots import frozen_policy
+from zoo_bridge.selfplay.store.records import PolicySource
+from zoo_bridge.suites.registry import as_env
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Evaluation:
+    """A policy's results. The arrays have an entry for each episode.
+
+    Attributes:
+        returns: The mean of its agents' raw returns.
+        outcomes: From -1 (lost) to 1 (won); all 0 without opponents.
+        lengths: Steps of the game, the opponents' moves included.
+        seats: The side that it played.
+        opponent_ids: Whom it met: an id, or a tuple of ids with several other sides.
+        confidence: The coverage of the intervals.
+    """
+
+    returns: np.ndarray
+    outcomes: np.ndarray
+    lengths: np.ndarray
+    seats: np.ndarray
+    opponent_ids: np.ndarray
+    confidence: float = 0.95
+
+    @property
+    def episodes(self) -> int:
+        return len(self.returns)
+
+    @property
+    def mean_return(self) -> float:
+        return float(self.returns.mean())
+
+    @property
+    def win_rate(self) -> float:
+        return float((self.outcomes > 0).mean())
+
+    @property
+    def draw_rate(self) -> float:
+        return float((self.outcomes == 0).mean())
+
+    @property
+    def loss_rate(self) -> float:
+        return float((self.outcomes < 0).mean())
+
+    @property
+    def score(self) -> float:
+        """The win rate with a draw as half a win."""
+        return float((self.outcomes.mean() + 1) / 2)
+
+    @property
+    def return_interval(self) -> tuple[float, float]:
+        """Student's t interval of `mean_return`."""
+        from scipy import stats
+
+        if self.episodes < 2:
+            return -np.inf, np.inf
+        reach = stats.t.ppf((1 + self.confidence) / 2, self.episodes - 1) * stats.sem(self.returns)
+        return self.mean_return - float(reach), self.mean_return + float(reach)
+
+    @property
+    def win_interval(self) -> tuple[float, float]:
+        """Wilson's interval of `win_rate`."""
+        return self._rate_interval(self.outcomes > 0)
+
+    @property
+    def loss_interval(self) -> tuple[float, float]:
+        """Wilson's interval of `loss_rate`."""
+        return self._rate_interval(self.outcomes < 0)
+
+    @property
+    def by_seat(self) -> dict[str, "Evaluation"]:
+        return self._split(self.seats)
+
+    @property
+    def by_opponent(self) -> dict[Any, "Evaluation"]:
+        return self._split(self.opponent_ids)
+
+    def __repr__(self) -> str:
+        low, high = self.return_interval
+        return (
+            f"<Evaluation of {self.episodes} episodes: return {self.mean_return:.3f} "
+            f"({low:.3f} to {high:.3f}), won {self.win_rate:.1%}, drew {self.draw_rate:.1%}, "
+            f"lost {self.loss_rate:.1%}>"
+        )
+
+    def _rate_interval(self, happened: np.ndarray) -> tuple[float, float]:
+        from scipy import stats
+
+        test = stats.binomtest(int(happened.sum()), self.episodes)
+        low, high = test.proportion_ci(self.confidence, "wilson")
+        return float(low), float(high)
+
+    def _split(self, labels: np.ndarray) -> dict[Any, "Evaluation"]:
+        rows: dict[Any, list[int]] = {}
+        for row, label in enumerate(labels):
+            rows.setdefault(label, []).append(row)
+        columns = (self.returns, self.outcomes, self.lengths, self.seats, self.opponent_ids)
+        return {
+            label: dataclasses.replace(
+                Evaluation(*(column[own] for column in columns)), confidence=self.confidence
+            )
+            for label, own in rows.items()
+        }
+
+
+def evaluate(
+    game: Any,
+    policy: Any,
+    opponents: Any = None,
+    episodes: int = 1000,
+    *,
+    seed: int = 0,
+    learner: str | None = None,
+    teams: TeamsLike | None = None,
+    policies: PolicySource = None,
+    outcome: OutcomeRule = compare_returns,
+    confidence: float = 0.95,
+    max_steps: int = 100_000,
+) -> Evaluation:
+    """Play `episodes` whole games on the device. Every game that is started counts.
+
+    Args:
+        game: The bare game, without `OpponentWrapper`.
+        policy: Anything that `Population.add` takes.
+        opponents: What `OpponentWrapper` takes, or single policies in place of populations.
+            With None, `policy` plays every agent.
+        episodes: How many games. The policy takes the seats in turn.
+        seed: Decides the opponents and all chance.
+        learner: The one side that the policy plays.
+        teams: As for `OpponentWrapper`, and so are `policies` and `outcome`.
+        confidence: The coverage of the intervals.
+        max_steps: A longer game is an error.
+    """
+    game, policy = as_env(game).plain(), frozen_policy(policy)
+    episodes = whole_number("episodes", episodes)
+    if not 0 < confidence < 1:
+        raise InvalidArgumentError(f"confidence must lie between 0 and 1, not {confidence!r}.")
+    if opponents is None:
+        teams, lineups = {"all": game.agents}, [{"policy": policy}]
+        pairings = np.zeros((episodes, 1), int)
+        seats, names = np.zeros(episodes, int), np.full(episodes, None)
+    else:
+        seating = Seating(
+            game, _as_pools(game, opponents, learner, teams), learner, teams, policies
+        )
+        teams = seating.teams
+        generator = np.random.default_rng(whole_number("seed", seed, minimum=0))
+        seats, lineups, pairings, names = _line_up(seating, policy, episodes, generator)
+    played = play_matches(game, lineups, pairings, seed=seed, teams=teams, max_steps=max_steps)
+    outcomes = np.zeros(episodes)
+    if opponents is not None:
+        outcomes = np.clip(np.array(jax.vmap(outcome)(played.returns, seats), float), -1, 1)
+    returns = played.returns[np.arange(episodes), seats].astype(float)
+    sides = np.array(list(teams), object)[seats]
+    return Evaluation(returns, outcomes, played.lengths, sides, names, confidence)
+
+
+def _as_pools(game: Env, opponents: Any, learner: str | None, teams: TeamsLike | None) -> Any:
+    def as_pool(source: Any, side: str | None) -> Any:
+        if isinstance(source, Population) or hasattr(source, "policy_ids"):
+            return source
+        pool = Population(game, side, teams=teams)
+        pool.add("opponent", source)
+        return pool
+
+    if isinstance(opponents, Mapping):
+        return {side: as_pool(source, side) for side, source in opponents.items()}
+    if learner is None or isinstance(opponents, Population) or hasattr(opponents, "policy_ids"):
+        return as_pool(opponents, None)
+    others = [side for side in opposing_teams(game, teams) if side != learner]
+    return {side: as_pool(opponents, side) for side in others}
+
+
+def _line_up(
+    seating: Seating, policy: Any, episodes: int, generator: np.random.Generator
+) -> tuple[np.ndarray, list[dict[str, Any]], np.ndarray, np.ndarray]:
+    """Each episode's seat, each side's policies, who of them plays, and the opponents' ids."""
+    turns = np.arange(episodes) % len(seating.seats)
+    seats = np.array(seating.seats)[turns]
+    own_name = "the evaluated policy"
+    while any(own_name in pool for pool in seating.pools):
+        own_name += "'"
+    ids = np.full((episodes, len(seating.teams)), own_name, object)
+    known: list[dict[str, Any]] = [{own_name: policy} for _ in seating.teams]
+    for chair in seating.chairs:
+        pool = seating.pools[chair.pool]
+        mixture = {name: chance for name, chance in pool.mixture.items() if chance > 0}
+        drawn = generator.choice(
+            np.array(list(mixture), object), episodes, p=list(mixture.values())
+        )
+        ids[np.arange(episodes), np.array(chair.sides)[turns]] = drawn
+        for side in chair.sides:
+            known[side].update({name: pool[name] for name in mixture})
+    ids[np.arange(episodes), seats] = own_name
+    lineups, columns = [], []
+    for side, column in enumerate(ids.T):
+        playing, index = np.unique(column, return_inverse=True)
+        lineups.append({name: known[side][name] for name in playing})
+        columns.append(index)
+    met = (tuple(name for name in row if name != own_name) for row in ids)
+    names = np.fromiter((others[0] if len(others) == 1 else others for others in met), object)
+    return seats, lineups, np.stack(columns, axis=1), names

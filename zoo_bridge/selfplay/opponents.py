@@ -1,0 +1,261 @@
+"""`OpponentWrapper`: a game in which all sides but the learner's are played by populations."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import Space
+from jax import Array
+
+from zoo_bridge.core import StatefulWrapper, TimeStep, WrapperState
+from zoo_bridge.core.batching import copy_index
+from zoo_bridge.core.env import Actions, State
+from zoo_bridge.core.errors import (
+    IncompatibleError,
+    InvalidArgumentError,
+    OpponentError,
+    unknown_id,
+    whole_number,
+)
+from zoo_bridge.core.node import PyTree
+from zoo_bridge.selfplay.following import PoolView
+from zoo_bridge.selfplay.pins import UNPINNED, Pins
+from zoo_bridge.selfplay.population import Population
+from zoo_bridge.selfplay.seating import Seating
+from zoo_bridge.selfplay.sides import (
+    OutcomeRule,
+    TeamsLike,
+    compare_returns,
+    first_shapes,
+    side_index,
+    side_returns,
+    unstacked,
+)
+from zoo_bridge.selfplay.store.records import PolicySource
+from zoo_bridge.selfplay.table import MOST_DEALS, Fault, Match, Table
+from zoo_bridge.suites.registry import as_env
+
+
+class OpponentWrapper(StatefulWrapper):
+    """The game as its learner meets it, with the opponents' moves inside the step.
+
+    Each copy draws its seat and its opponents when an episode starts, and keeps them to its end.
+    Rewards that arrive while others move are added to the learner's next one. `info["seat"]` is
+    the index of the learner's side in `sides`. In an adapter, a finished episode's info has
+    `opponent_id`, `outcome`, `raw_returns` (by side) and `redealt`.
+
+    Args:
+        game: The game, inside its observation and action wrappers so that both sides get them.
+        opponents: A `Population`, a `StrategySpec` with `policies`, or `{side: population}`.
+        learner: The learner's side. Its agents then keep their names. Default: the one side that
+            has no population, or else a side drawn for each episode, with agents `agent_0`, ...
+        teams: Who plays together, as `{side: agents}`. Default: the game's own.
+        policies: The weights of a bare spec: a mapping or a function of the id.
+        outcome: `outcome(returns, seat)`, from -1 (lost) to 1 (won), of the sides' mean raw
+            returns. Default: the sign of the learner's lead over the best other side.
+        max_opponent_moves: After so many moves without the learner's turn, `OpponentError`.
+    """
+
+    data_fields = ("_views", "_pins")
+
+    def __init__(
+        self,
+        game: Any,
+        opponents: Any,
+        *,
+        learner: str | None = None,
+        teams: TeamsLike | None = None,
+        policies: PolicySource = None,
+        outcome: OutcomeRule = compare_returns,
+        max_opponent_moves: int = 10_000,
+    ) -> None:
+        super().__init__(as_env(game))
+        plain = self.env.plain()
+        state, first = first_shapes(plain)
+        if jax.eval_shape(plain.statistics, state):
+            raise IncompatibleError(
+                "Running statistics go outside OpponentWrapper, where they count the learner's "
+                "steps only: RunningNormalizeObservation(OpponentWrapper(game, pool))."
+            )
+        if first.raw_reward.ndim != 1:
+            raise IncompatibleError(f"{self.name} has several objectives, so no side wins it.")
+        seating = self._seating = Seating(plain, opponents, learner, teams, policies)
+        self._views = tuple(map(PoolView, seating.pools, seating.roles))
+        self._pins = Pins(len(seating.chairs))
+        self._outcome = outcome
+        self._most_moves = whole_number("max_opponent_moves", max_opponent_moves)
+        self.sides = tuple(seating.teams)
+        self.populations: tuple[Population, ...] = tuple(seating.pools)
+        own = seating.members[seating.seats[0]]
+        drawn = seating.learner is None
+        self.agents = tuple(f"agent_{index}" for index in range(len(own))) if drawn else own
+        self.teams = {seating.learner or "learner": self.agents}
+        self.turn_based = self.env.turn_based and len(own) > 1
+        self.annotated_info = (*self.env.annotated_info, "match")
+        self._stands_for = dict(zip(self.agents, own, strict=True))
+
+    def observation_space(self, agent: str) -> Space:
+        return self.env.observation_space(self._inner_name(agent))
+
+    def action_space(self, agent: str) -> Space:
+        return self.env.action_space(self._inner_name(agent))
+
+    def reward_space(self, agent: str) -> Space:
+        return self.env.reward_space(self._inner_name(agent))
+
+    def reset(self, key: Array) -> tuple[WrapperState, TimeStep]:
+        return self._dealt(None, copy_index(), key)
+
+    def restart(self, state: WrapperState, key: Array) -> tuple[WrapperState, TimeStep]:
+        return self._dealt(state.inner, state.own.copy, key)
+
+    def step(
+        self, state: WrapperState, actions: Actions, key: Array
+    ) -> tuple[WrapperState, TimeStep]:
+        moves = [actions[agent] for agent in self.agents]
+        running = ~state.own.last.done
+        inner, match = self._table().play(state, moves, running, key)
+        paid = match._replace(owed=jax.tree.map(jnp.zeros_like, match.owed))
+        return WrapperState(inner, paid), self._learner_view(match, match.owed, running)
+
+    @property
+    def outdated(self) -> bool:
+        return self.env.outdated or any(view.outdated for view in self._views)
+
+    def refreshed(self, state: State = None) -> Self:
+        if not self.outdated:
+            return self
+        # For each pool, the columns of the chairs that draw from it.
+        chairs = np.array([chair.pool for chair in self._seating.chairs])
+        views = []
+        for index, view in enumerate(self._views):
+            mine = chairs == index
+            playing = None if state is None else _among(state.own.serials, mine)
+            views.append(view.refreshed(playing, _among(self._pins.serials, mine)))
+        pins = self._pins.resolved(self._chair_pools())
+        return super().refreshed(state).replace(_views=tuple(views), _pins=pins)
+
+    def pinned(
+        self, opponent: Any = None, seat: str | None = None, copies: Iterable[int] | None = None
+    ) -> Self:
+        """This stack with a fixed opponent, seat or both, from the next episode on.
+
+        Args:
+            opponent: A policy's id, or `{side: id}` where each side has its own population. It
+                plays whatever its probability, and until it is unpinned even if it is evicted.
+            seat: The learner's side. What is left as None is drawn as usual.
+            copies: The indices of the copies that this is for. Default: all.
+        """
+        turn = UNPINNED
+        if seat is not None:
+            index = side_index(self._seating.teams, seat)
+            if index not in self._seating.seats:
+                raise InvalidArgumentError(f"The learner always plays {self._seating.learner!r}.")
+            turn = self._seating.seats.index(index)
+        ids = self._seating.ids_by_chair(opponent)
+        fresh = self.refreshed()
+        return fresh.replace(_pins=fresh._pins.with_pin((turn, ids), copies, self._chair_pools()))
+
+    def annotate(self, info: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        match = info["match"]
+        seated = zip(np.asarray(info["seat"]).tolist(), match["opponent"].tolist(), strict=True)
+        names = (self._opponent_id(seat, serials) for seat, serials in seated)
+        return {
+            **self.env.annotate(info),
+            "opponent_id": np.fromiter(names, object),
+            **{key: match[key] for key in ("outcome", "raw_returns", "redealt")},
+        }
+
+    def _ids_from(self, pool: Population, info: Mapping[str, Any]) -> list[str]:
+        """Those opponents in a finished episode's `info` that were drawn from `pool`."""
+        facing = self._seating.facing[info["seat"]]
+        names = info["opponent_id"] if len(facing) > 1 else (info["opponent_id"],)
+        pools = (self.populations[chair.pool] for _, chair in facing)
+        return [name for name, source in zip(names, pools, strict=True) if source is pool]
+
+    def fault(self, info: Mapping[str, Any]) -> BaseException | None:
+        match = info["match"]
+        if not match["fault"].any():
+            return self.env.fault(info)
+        copy = np.flatnonzero(match["fault"])[0]
+        code, seat = (int(np.ravel(column)[copy]) for column in (match["fault"], info["seat"]))
+        serials = np.reshape(match["opponent"], (-1, len(self._seating.chairs)))[copy].tolist()
+        if code >= Fault.CHAIR_FAILED:
+            chair = code - Fault.CHAIR_FAILED
+            return self._table().banks[chair].failure(serials[chair])
+        name = self._opponent_id(seat, serials)
+        if code == Fault.NEVER_YIELDED:
+            return OpponentError(
+                f"The opponent {name!r} made {self._most_moves} moves without giving up the turn "
+                "or ending the game. Remove it, limit the game with TimeLimit, or raise "
+                "max_opponent_moves."
+            )
+        return OpponentError(
+            f"Against {name!r}, {MOST_DEALS} deals in a row ended before the learner's first move "
+            f"as {self.sides[seat]}. Give the learner another seat with learner=."
+        )
+
+    def _table(self) -> Table:
+        banks = [self._views[chair.pool].bank for chair in self._seating.chairs]
+        return Table(self.env, self._seating, banks, self._outcome, self._most_moves)
+
+    def _chair_pools(self) -> list[Population]:
+        return [self.populations[chair.pool] for chair in self._seating.chairs]
+
+    def _opponent_id(self, seat: int, serials: Sequence[int]) -> Any:
+        """The opponent's id, or with several other sides a tuple in the order of the sides."""
+        others = tuple(
+            self._views[chair.pool].bank.name(serials[index])
+            for index, chair in self._seating.facing[seat]
+        )
+        return others[0] if len(others) == 1 else others
+
+    def _inner_name(self, agent: str) -> str:
+        if agent not in self._stands_for:
+            raise unknown_id("agent", agent, self.agents)
+        return self._stands_for[agent]
+
+    def _dealt(self, inner: State, copy: Array, key: Array) -> tuple[WrapperState, TimeStep]:
+        state = self._table().deal(inner, copy, self._pins.of(copy), key)
+        # What the learner earned before its first move is paid with that move.
+        nothing = jax.tree.map(jnp.zeros_like, state.own.owed)
+        return state, self._learner_view(state.own, nothing, jnp.bool(False))
+
+    def _learner_view(self, match: Match, rewards: tuple[Array, Array], running: Array) -> TimeStep:
+        seating, table, last = self._seating, self._table(), match.last
+
+        def own(by_agent: PyTree) -> PyTree:
+            return table.rows(by_agent, seating.seats, match.turn)
+
+        if seating.learner_role is None:
+            observation = {agent: last.observation[agent] for agent in self.agents}
+            masks = {a: last.action_mask[a] for a in self.agents if a in last.action_mask}
+        else:
+            seen, legal = table.seen(seating.learner_role, last, seating.seats, match.turn)
+            observation = unstacked(self.agents, seen)
+            masks = {} if legal is None else unstacked(self.agents, legal)
+        results = {
+            "finished": running & last.done,
+            "opponent": match.serials,
+            "outcome": table.outcome(match),
+            "raw_returns": side_returns(self.env, seating.teams, match.returns),
+            "redealt": match.redealt,
+            "fault": match.fault,
+        }
+        return TimeStep(
+            observation=observation,
+            action_mask=masks,
+            reward=own(rewards[0]),
+            raw_reward=own(rewards[1]),
+            terminated=own(last.terminated),
+            truncated=own(last.truncated),
+            acting=own(last.acting),
+            info={**last.info, "seat": table.seat(match), "match": results},
+            agent_info=own(last.agent_info),
+        )
+
+
+def _among(serials: Any, columns: np.ndarray) -> set[int]:
+    return set(np.unique(np.asarray(serials)[..., columns]).tolist())

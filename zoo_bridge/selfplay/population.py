@@ -1,0 +1,345 @@
+"""`Population`: named policies for one side of a game, and the live spec that mixes them."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from zoo_bridge.core.errors import (
+    IncompatibleError,
+    InvalidArgumentError,
+    unknown_id,
+    whole_number,
+)
+from zoo_bridge.policies import Policy
+from zoo_bridge.selfplay.entry import Entry
+from zoo_bridge.selfplay.saving import note_folder, policy_for_spec, spec_for, storable_meta_data
+from zoo_bridge.selfplay.sides import Role, TeamsLike, checked_teams, first_shapes
+from zoo_bridge.selfplay.snapshots import frozen_policy
+from zoo_bridge.selfplay.spec import StrategySpec, mixture_of, validate_meta_data
+from zoo_bridge.selfplay.store import MAX_POLICIES, StoredEntry, StoredPool, read_pool, write_pool
+from zoo_bridge.selfplay.store.records import PolicySource
+from zoo_bridge.suites.registry import as_env
+
+Folder = str | os.PathLike[str]
+
+
+class Population:
+    """Named policies for one side of a game. `pool.spec` says how often each is met.
+
+    Running environments follow the pool: a change counts from each copy's next episode. Until
+    the spec has a `prob_list`, all policies are equally likely; after that, a newcomer has
+    probability 0 until `pool.spec.update_prob_list` gives it one.
+
+    Args:
+        game: The game as the policies see it, with its observation and action wrappers.
+        side: The team or agent that they play, where the sides' spaces differ.
+        teams: The sides, where `side` names one that the game does not have.
+        max_size: Past this size, `add` evicts the oldest policy that is not pinned. The others'
+            probabilities are scaled to sum to 1, or made equal if they were all 0.
+
+    Attributes:
+        spec: The live `StrategySpec`.
+        attachments: JSON data that is saved with the pool, such as its payoff table.
+    """
+
+    def __init__(
+        self,
+        game: Any,
+        side: str | None = None,
+        *,
+        teams: TeamsLike | None = None,
+        max_size: int | None = None,
+    ) -> None:
+        game = as_env(game)
+        sides = {**{agent: (agent,) for agent in game.agents}, **checked_teams(game, teams)}
+        if side is not None and side not in sides:
+            raise unknown_id("side", side, sides)
+        agents = game.agents if side is None else sides[side]
+        remedy = f"Make one Population(game, side=...) for each of {list(game.teams)}"
+        role = Role.of(game, agents, first_shapes(game)[1], remedy)
+        limit = (
+            None if max_size is None else whole_number("max_size", max_size, maximum=MAX_POLICIES)
+        )
+        self._start(
+            StoredPool(
+                identifier=side or game.name,
+                game=game.name,
+                side=side,
+                observation_space=role.observation_space,
+                action_space=role.action_space,
+                max_size=limit,
+            )
+        )
+        self._role: Role | None = role
+
+    def _start(self, stored: StoredPool) -> None:
+        self.game_id, self.side, self.max_size = stored.game, stored.side, stored.max_size
+        self.observation_space, self.action_space = stored.observation_space, stored.action_space
+        self.attachments: dict[str, Any] = dict(stored.attachments)
+        self._role = None
+        self._entries = {
+            one.id: Entry(one.id, one.policy, serial, one.pinned, dict(one.tags), one.uid)
+            for serial, one in enumerate(stored.entries)
+        }
+        self._next_serial = len(self._entries)
+        self._changes = 0
+        self._removed: list[str] = []
+        self._saved = {entry.uid for entry in stored.entries}
+        self._fitting: set[Any] = set()
+        self._source: PolicySource = None
+        self._adopt(spec_for(stored))
+
+    def _adopt(self, spec: Any) -> None:
+        self.spec: StrategySpec = spec
+        if isinstance(spec, StrategySpec):
+            spec._pool = self
+
+    @classmethod
+    def from_spec(
+        cls,
+        spec: Any,
+        game: Any,
+        policies: PolicySource = None,
+        *,
+        side: str | None = None,
+        teams: TeamsLike | None = None,
+    ) -> "Population":
+        """A pool that follows a spec built elsewhere, ours or MALib's.
+
+        Weights come from `policies`, a mapping or a function of the id, else from the spec's
+        `load_from_checkpoint`; never from an untrained `gen_policy()`.
+        """
+        if not all(hasattr(spec, name) for name in ("id", "policy_ids", "meta_data")):
+            raise InvalidArgumentError(f"Expected a Population or a StrategySpec, not {spec!r}.")
+        if not (policies is None or isinstance(policies, Mapping) or callable(policies)):
+            raise InvalidArgumentError(
+                f"policies must be a mapping or a function of the id, not {policies!r}."
+            )
+        validate_meta_data(spec.policy_ids, spec.meta_data)
+        pool = cls(game, side, teams=teams)
+        pool.spec, pool._source = spec, policies
+        for policy_id in spec.policy_ids:
+            pool._fetch(policy_id)
+        if getattr(spec, "_pool", None) is None:
+            pool._adopt(spec)
+        return pool
+
+    @classmethod
+    def load(
+        cls,
+        folder: Folder,
+        game: Any = None,
+        policies: PolicySource = None,
+        *,
+        skip_damaged: bool = False,
+    ) -> "Population":
+        """Open a saved pool. Nothing in it is unpickled or imported.
+
+        Args:
+            folder: What `save` wrote.
+            game: If given, the pool must fit it.
+            policies: By id, the function of each `JaxPolicy` and the object of each host policy.
+            skip_damaged: Leave out, with a warning, policies whose weights are damaged or missing.
+        """
+        pool = cls.__new__(cls)
+        pool._start(read_pool(folder, policies, skip_damaged))
+        note_folder(pool.spec, folder)
+        if game is not None:
+            game = as_env(game)
+            agents = game.teams.get(str(pool.side), (pool.side,))
+            known = set(agents) <= set(game.agents)
+            first = first_shapes(game)[1]
+            roles = [Role.of(game, [a], first, "") for a in (agents if known else game.agents)]  # type: ignore[list-item]
+            # A side from `teams=` is not the game's to know, so one agent that fits will do.
+            fitting = [
+                role for role in roles if role[:2] == (pool.observation_space, pool.action_space)
+            ]
+            pool._role = (fitting or roles)[0]
+            pool._require_role(pool._role, game.name)
+        return pool
+
+    def save(self, folder: Folder, *, overwrite: bool = False) -> None:
+        """Write the pool atomically. Only new weights are written.
+
+        What other processes have added to the same pool stays, and a folder with another pool is
+        refused. With `overwrite`, the folder holds just this pool afterwards.
+        """
+        entries = [self.entry(name) for name in self]
+        listed = self.spec.meta_data.get("prob_list")
+        stored = StoredPool(
+            identifier=self.spec.id,
+            game=self.game_id,
+            side=self.side,
+            observation_space=self.observation_space,
+            action_space=self.action_space,
+            max_size=self.max_size,
+            meta_data=storable_meta_data(self.spec),
+            probabilities=None if listed is None or not entries else list(map(float, listed)),
+            entries=[StoredEntry(e.id, e.policy, e.pinned, e.uid, e.tags) for e in entries],
+            removed=self._removed,
+            attachments=self.attachments,
+        )
+        # Noted first: a save that is interrupted may still have gone through.
+        self._saved.update(entry.uid for entry in entries)
+        write_pool(folder, stored, overwrite)
+        note_folder(self.spec, folder)
+
+    def add(
+        self,
+        policy_id: str,
+        policy: Any,
+        *,
+        pinned: bool = False,
+        replace: bool = False,
+        tags: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Add a frozen copy of a policy.
+
+        Args:
+            policy_id: Any text that the pool does not hold yet.
+            policy: A `Policy`, an SB3 model or the path of its `.zip`, or for the slower host
+                path a Python function or a MALib-style policy.
+            pinned: Never evict it.
+            replace: An existing id takes the new weights and keeps its place, probability and
+                pin. Running games finish against the old weights.
+            tags: JSON data to keep with it.
+        """
+        validate_meta_data([policy_id], {**self.spec.meta_data, "prob_list": None})
+        old = self._entries.get(policy_id)
+        if old is not None and not replace:
+            raise InvalidArgumentError(
+                f"The pool already holds {policy_id!r}. Choose another id, or pass replace=True."
+            )
+        entry = self._entry(policy_id, policy)
+        entry.pinned, entry.tags = pinned or (old is not None and old.pinned), dict(tags or {})
+        if policy_id not in self.spec.policy_ids:
+            evicted = self._to_evict()
+            self.spec.register_policy_id(policy_id)
+            if len(self.spec.policy_ids) == 1 and self.spec.meta_data.get("prob_list") is not None:
+                self.spec.meta_data["prob_list"] = [1.0]
+            for name in evicted:
+                self.remove(name)
+        self._hold(entry)
+
+    def remove(self, policy_id: str) -> None:
+        """Take a policy out, as an eviction does. Running games finish against it."""
+        if policy_id not in self:
+            raise unknown_id("policy", policy_id, self)
+        index = self.ids.index(policy_id)
+        if (listed := self.spec.meta_data.get("prob_list")) is not None:
+            rest = np.delete(np.asarray(listed, float), index)
+            rest = rest if rest.any() else np.ones_like(rest)
+            self.spec.meta_data["prob_list"] = (rest / (rest.sum() or 1)).tolist()
+        self.spec.policy_ids = self.ids[:index] + self.ids[index + 1 :]
+        self._drop(policy_id)
+
+    @property
+    def ids(self) -> tuple[str, ...]:
+        """The policies' ids, from the oldest to the newest."""
+        return tuple(self.spec.policy_ids)
+
+    @property
+    def mixture(self) -> dict[str, float]:
+        """Each policy's probability."""
+        return dict(zip(self.ids, mixture_of(self.spec).tolist(), strict=True))
+
+    def entry(self, policy_id: str) -> Entry:
+        """A policy with its `pinned`, `tags` and `uid`."""
+        if policy_id not in self:
+            raise unknown_id("policy", policy_id, self)
+        if policy_id not in self._entries:  # registered on the spec, not added here
+            self._fetch(policy_id)
+        return self._entries[policy_id]
+
+    def __getitem__(self, policy_id: str) -> Policy:
+        return self.entry(policy_id).policy
+
+    def __contains__(self, policy_id: object) -> bool:
+        return policy_id in self.spec.policy_ids
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.ids)
+
+    def __len__(self) -> int:
+        return len(self.spec.policy_ids)
+
+    def __repr__(self) -> str:
+        return f"<Population for {self.side or 'any side'} of {self.game_id}: {self.ids}>"
+
+    def _revision(self) -> tuple[Any, ...]:
+        """Differs whenever what games would draw does, also after a direct edit of the spec."""
+        listed = self.spec.meta_data.get("prob_list")
+        return self._changes, self.ids, None if listed is None else list(listed)
+
+    def _drawable(self) -> dict[Entry, float]:
+        """The entries with their probabilities. An id of probability 0 may still lack weights."""
+        for gone in self._entries.keys() - set(self.ids):  # taken off the spec directly
+            self._drop(gone)
+        return {
+            self.entry(name): chance
+            for name, chance in self.mixture.items()
+            if chance > 0 or name in self._entries
+        }
+
+    def _require_role(self, role: Role, where: str) -> None:
+        if (self.observation_space, self.action_space) != role[:2]:
+            raise IncompatibleError(
+                f"The pool was made for {self.game_id}, with observations {self.observation_space} "
+                f"and actions {self.action_space}, but {where} has observations "
+                f"{role.observation_space} and actions {role.action_space}. Use a pool made for "
+                "that side of the game, with the same wrappers."
+            )
+
+    def _entry(self, policy_id: str, source: Any) -> Entry:
+        policy = frozen_policy(source).fitted(self.observation_space, self.action_space)
+        entry = Entry(policy_id, policy, self._next_serial)
+        if any(leaf.dtype.kind == "f" and np.isnan(leaf).any() for leaf in entry.weights):
+            raise InvalidArgumentError(
+                f"The weights of {policy_id!r} hold NaN, so its training has diverged. "
+                "Add an earlier checkpoint instead."
+            )
+        if self._role is not None and entry.architecture not in self._fitting:
+            self._role.require_fit(policy_id, policy)
+            self._fitting.add(entry.architecture)
+        return entry
+
+    def _hold(self, entry: Entry) -> None:
+        self._drop(entry.id)
+        self._entries[entry.id] = entry
+        self._next_serial = entry.serial + 1
+
+    def _drop(self, policy_id: str) -> None:
+        old = self._entries.pop(policy_id, None)
+        if old is not None and old.uid in self._saved:
+            self._saved.remove(old.uid)
+            self._removed.append(old.uid)
+        self._changes += 1
+
+    def _to_evict(self) -> list[str]:
+        if self.max_size is None and len(self) >= MAX_POLICIES:
+            raise InvalidArgumentError(
+                f"A pool holds at most {MAX_POLICIES} policies. Set max_size."
+            )
+        excess = 0 if self.max_size is None else max(0, len(self) + 1 - self.max_size)
+        loose = [name for name in self if not getattr(self._entries.get(name), "pinned", False)]
+        if len(loose) < excess:
+            raise InvalidArgumentError(
+                f"The pool is at its max_size of {self.max_size} and its policies are pinned. "
+                "Remove one, or raise max_size."
+            )
+        return loose[:excess]
+
+    def _fetch(self, policy_id: str) -> None:
+        found = policy_for_spec(self.spec, policy_id, self._source)
+        self._hold(self._entry(policy_id, found))
+
+    def __getstate__(self) -> bytes:
+        # Policies are often lambdas, which the standard pickler refuses.
+        return cloudpickle.dumps({**vars(self), "_fitting": set()})
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(cloudpickle.loads(state))
+        self._adopt(self.spec)

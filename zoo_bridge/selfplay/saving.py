@@ -1,0 +1,86 @@
+"""Between a spec and what a folder holds of it."""
+
+import inspect
+import json
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from zoo_bridge.core.errors import InvalidArgumentError
+from zoo_bridge.policies import RandomPolicy
+from zoo_bridge.selfplay.spec import StrategySpec
+from zoo_bridge.selfplay.store import StoredPool
+from zoo_bridge.selfplay.store.records import PolicySource
+
+# Made anew on loading: code, spaces and a path do not belong in a manifest.
+_NOT_STORED = ("policy_cls", "prob_list", "checkpoint_dir")
+_SPACES = ("observation_space", "action_space")
+
+
+def untrained_policy(*, action_space: Any, **recipe: Any) -> RandomPolicy:
+    """The `policy_cls` of a pool's own spec."""
+    return RandomPolicy(action_space)
+
+
+def spec_for(stored: StoredPool) -> StrategySpec:
+    """The spec of a new or a loaded pool."""
+    recipe = stored.meta_data.get("kwargs")
+    meta_data = {
+        "experiment_tag": stored.game,
+        **stored.meta_data,
+        "policy_cls": untrained_policy,
+        "kwargs": {
+            **(recipe if isinstance(recipe, Mapping) else {}),
+            "observation_space": stored.observation_space,
+            "action_space": stored.action_space,
+        },
+    }
+    if stored.probabilities is not None:
+        meta_data["prob_list"] = list(stored.probabilities)
+    return StrategySpec(stored.identifier, [entry.id for entry in stored.entries], meta_data)
+
+
+def storable_meta_data(spec: Any) -> dict[str, Any]:
+    """The part of a spec's meta data that JSON can hold. What else there is gets a warning."""
+
+    def storable(items: Mapping[str, Any], skipped: tuple[str, ...]) -> dict[str, Any]:
+        kept = {}
+        for key in items.keys() - set(skipped):
+            try:
+                kept[key] = json.loads(json.dumps(items[key], allow_nan=False))
+            except (TypeError, ValueError):
+                warnings.warn(f"The spec's {key!r} is not JSON, so it is not saved.", stacklevel=4)
+        return {key: kept[key] for key in items if key in kept}
+
+    recipe = storable(spec.meta_data["kwargs"] or {}, _SPACES)
+    return storable({**spec.meta_data, "kwargs": recipe}, _NOT_STORED)
+
+
+def note_folder(spec: Any, folder: str | os.PathLike[str]) -> None:
+    """Let the spec find its weights by itself, in another process too."""
+    spec.meta_data["checkpoint_dir"] = os.path.abspath(os.path.expanduser(folder))
+
+
+def policy_for_spec(spec: Any, policy_id: str, policies: PolicySource) -> Any:
+    """A spec's policy with its weights: from `policies`, or else from its checkpoint."""
+    try:
+        given = policies(policy_id) if callable(policies) else (policies or {})[policy_id]
+    except KeyError:
+        given = None
+    stored = isinstance(spec, StrategySpec) and "checkpoint_dir" in spec.meta_data
+    if stored and inspect.isroutine(given):  # the code that goes with stored weights
+        return spec.load_from_checkpoint(policy_id, {policy_id: given})
+    if given is not None:
+        return given
+    try:
+        if hasattr(spec, "load_from_checkpoint"):
+            given = spec.load_from_checkpoint(policy_id)
+    except NotImplementedError:  # as MALib's own does
+        pass
+    if given is None:
+        raise InvalidArgumentError(
+            f"The spec holds no weights for {policy_id!r} and cannot load them. "
+            "Pass policies=, a mapping or a function of the id."
+        )
+    return given
