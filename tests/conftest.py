@@ -1,0 +1,17 @@
+import os
+import sys
+
+import pytest
+
+# Tests run side by side, one to a core, and on machines without a screen.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+os.environ.setdefault("MPLBACKEND", "Agg")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _forget_compiled_code():
+    """Each compiled program holds memory maps, of which a process may have only so many."""
+    yield
+    if "jax" in sys.modules:
+        sys.modules["jax"].clear_caches()
