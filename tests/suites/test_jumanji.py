@@ -149,6 +149,12 @@ def test_a_connector_agent_that_is_through_waits_for_its_team():
     assert waited
 
 
+def test_making_leaves_numpys_global_generator_alone():
+    np.random.seed(5)
+    zb.make("jumanji/MMST-v0")  # whose viewer seeds it
+    assert np.random.random() == np.random.RandomState(5).random()
+
+
 def test_masks_by_kind():
     assert zb.make("jumanji/Minesweeper-v0").action_space("agent_0") == Discrete(100)
     assert zb.make("jumanji/MultiCVRP-v0").action_space("agent_1") == Discrete(21)

@@ -100,6 +100,7 @@ def test_a_finished_game_stays_finished_and_pays_once():
     last = play(env, policy=lambda index: index)[-1]
     _, after = playing.step(env, last.state, last.actions, last.key)
     assert after.terminated.all()
+    assert not after.reward.any()
 
 
 @pytest.mark.parametrize(("max_cycles", "steps"), [(None, 2501), (7, 7), (2600, 2600)])

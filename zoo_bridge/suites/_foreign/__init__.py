@@ -11,6 +11,7 @@ from zoo_bridge.suites._foreign.construction import (
 )
 from zoo_bridge.suites._foreign.drawing import drawn_through_pyplot, figure_to_rgb, offscreen_figure
 from zoo_bridge.suites._foreign.outputs import info_like, typed_like
+from zoo_bridge.suites._foreign.precision import in_working_precision
 from zoo_bridge.suites._foreign.spaces import box, fitted_space, to_gymnasium
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "drawn_through_pyplot",
     "figure_to_rgb",
     "fitted_space",
+    "in_working_precision",
     "info_like",
     "keyword_names",
     "layers",

@@ -11,7 +11,14 @@ from gymnax.utils.load_mnist import load_mnist
 
 from zoo_bridge.core import Env
 from zoo_bridge.core.errors import MissingExtraError
-from zoo_bridge.suites._foreign import building, check_options, keyword_names, layers, with_limit
+from zoo_bridge.suites._foreign import (
+    building,
+    check_options,
+    in_working_precision,
+    keyword_names,
+    layers,
+    with_limit,
+)
 from zoo_bridge.suites.gymnax.env import GymnaxEnv
 from zoo_bridge.suites.gymnax.params import LIMIT
 
@@ -35,7 +42,8 @@ def make(name: str, max_cycles: int | None = None, **options: Any) -> Env:
     if name == "MNISTBandit-bsuite":
         _require_mnist()
     arguments = keyword_names(gymnax.registration._registry[name])
-    with building(game, options):
+
+    def build() -> Env:
         upstream, defaults = gymnax.make(
             name, **{key: value for key, value in options.items() if key in arguments}
         )
@@ -46,11 +54,14 @@ def make(name: str, max_cycles: int | None = None, **options: Any) -> Env:
             changes = with_limit(changes, LIMIT, max_cycles)
         return GymnaxEnv(upstream, options.get("params"), changes)
 
+    with building(game, options):
+        return in_working_precision(build)
+
 
 def wrap(upstream: Any) -> Env | None:
     """The `Env` for any Gymnax environment, bare or in wrappers that keep its interface."""
     if isinstance(layers(upstream)[-1], Environment) and hasattr(upstream, "default_params"):
-        return GymnaxEnv(upstream, None, {})
+        return in_working_precision(lambda: GymnaxEnv(upstream, None, {}))
     return None
 
 

@@ -1,13 +1,22 @@
 """Jumanji: puzzles, packing and routing, for one agent or a team."""
 
+import contextlib
 from typing import Any
 
 import jumanji
+import numpy as np
 from jumanji import registration, wrappers
 
 from zoo_bridge.core import Env
 from zoo_bridge.core.errors import IncompatibleError, MissingExtraError
-from zoo_bridge.suites._foreign import building, check_options, keyword_names, layers, with_limit
+from zoo_bridge.suites._foreign import (
+    building,
+    check_options,
+    in_working_precision,
+    keyword_names,
+    layers,
+    with_limit,
+)
 from zoo_bridge.suites.jumanji.env import JumanjiEnv
 from zoo_bridge.suites.jumanji.teams import JumanjiTeamEnv, layout_of
 
@@ -30,13 +39,17 @@ def make(name: str, max_cycles: int | None = None, **options: Any) -> Env:
         options = with_limit(options, "time_limit", max_cycles)
     if name == "Sokoban-v0" and options.get("generator") is None:
         _require_boxoban()
-    with building(game, options):
-        return _translated(jumanji.make(name, **options))
+    with building(game, options), contextlib.ExitStack() as afterwards:
+        if name == "MMST-v0":  # its viewer seeds NumPy's global generator, which learners use
+            afterwards.callback(np.random.set_state, np.random.get_state())
+        return in_working_precision(lambda: _translated(jumanji.make(name, **options)))
 
 
 def wrap(upstream: Any) -> Env | None:
     """The `Env` for any `jumanji.Environment` that plays one copy and one episode at a time."""
-    return _translated(upstream) if isinstance(upstream, jumanji.Environment) else None
+    if not isinstance(upstream, jumanji.Environment):
+        return None
+    return in_working_precision(lambda: _translated(upstream))
 
 
 def _translated(upstream: jumanji.Environment) -> Env:

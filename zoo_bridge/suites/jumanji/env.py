@@ -17,8 +17,8 @@ from zoo_bridge.core.errors import IncompatibleError
 from zoo_bridge.core.masks import flat_mask, split_mask
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import placeholder
-from zoo_bridge.suites._foreign import drawn_through_pyplot, info_like, layers, typed_like
-from zoo_bridge.suites.jumanji import specs
+from zoo_bridge.suites._foreign import info_like, layers, typed_like
+from zoo_bridge.suites.jumanji import drawing, specs
 from zoo_bridge.suites.jumanji.limits import one_step_longer, step_to_limit
 
 _JOINT_MASKS = (
@@ -80,14 +80,12 @@ class JumanjiEnv(Env):
 
     @property
     def can_render(self) -> bool:
-        silent = (jumanji.Environment.render, jumanji.wrappers.Wrapper.render)
-        return any(type(layer).render not in silent for layer in layers(self.upstream))
+        return drawing.can_draw(self.upstream)
 
     def render(self, state: State) -> np.ndarray:
         if not self.can_render:
             return super().render(state)
-        game = jax.tree.map(jnp.asarray, self._game(state))
-        return drawn_through_pyplot(lambda: self.upstream.render(game))
+        return drawing.draw(self.upstream, self._game(state))
 
     def _joint(self, game: Any, mask_shape: tuple[int, ...]) -> tuple[int, ...] | None:
         """The shape of a mask that has an entry for each combination of the components."""

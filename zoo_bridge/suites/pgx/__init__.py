@@ -5,11 +5,12 @@ import io
 import os
 from typing import Any
 
+import jax
 import pgx
 
 from zoo_bridge.core import Env
 from zoo_bridge.core.errors import InvalidArgumentError, MissingExtraError
-from zoo_bridge.suites._foreign import building, check_options, keyword_names
+from zoo_bridge.suites._foreign import building, check_options, in_working_precision, keyword_names
 from zoo_bridge.suites.pgx.env import PgxEnv
 
 __all__ = ["env_ids", "make", "wrap"]
@@ -22,20 +23,24 @@ def env_ids() -> list[str]:
 
 def make(name: str, max_cycles: int | None = None, **options: Any) -> Env:
     """The game `name`. Options are the arguments of its class."""
-    game = f"pgx/{name}"
-    with building(game, options):
-        if name == "bridge_bidding":
-            return PgxEnv(_bridge_bidding(options))
-        default = pgx.make(name)  # type: ignore[arg-type]
-        check_options(game, options, keyword_names(type(default)))
-        if name.startswith("go_"):
-            options = _go_options(default, options, max_cycles)
-        return PgxEnv(type(default)(**options) if options else default, max_cycles)
+    with building(f"pgx/{name}", options):
+        return in_working_precision(lambda: PgxEnv(_built(name, options, max_cycles), max_cycles))
 
 
 def wrap(upstream: Any) -> Env | None:
     """The `Env` for any `pgx.Env`."""
-    return PgxEnv(upstream) if isinstance(upstream, pgx.Env) else None
+    return in_working_precision(lambda: PgxEnv(upstream)) if isinstance(upstream, pgx.Env) else None
+
+
+def _built(name: str, options: dict[str, Any], max_cycles: int | None) -> pgx.Env:
+    if name == "bridge_bidding":
+        return _bridge_bidding(options)
+    with jax.enable_x64(False):  # this imports the game, whose constants must not have 64 bits
+        default = pgx.make(name)  # type: ignore[arg-type]
+    check_options(f"pgx/{name}", options, keyword_names(type(default)))
+    if name.startswith("go_"):
+        options = _go_options(default, options, max_cycles)
+    return type(default)(**options) if options else default
 
 
 def _go_options(default: Any, options: dict[str, Any], max_cycles: int | None) -> dict[str, Any]:
