@@ -53,6 +53,13 @@ def test_a_dead_unit_stays_in_the_game_and_does_not_act():
     assert list(np.flatnonzero(timestep.action_mask["ally_1"])) == [STOP]
 
 
+@pytest.mark.parametrize(("name", "dead"), [("SMAX", [1, 7]), ("HeuristicEnemySMAX", [1])])
+def test_alive_tells_the_dead_from_the_survivors_at_the_limit(name, dead):
+    assert recorded(name).episodes[0].first.agent_info["alive"].all()
+    timestep = after_deaths(name, [1, 7], step=100)
+    assert list(np.flatnonzero(~timestep.agent_info["alive"])) == dead
+
+
 @pytest.mark.parametrize("name", ["SMAX", "HeuristicEnemySMAX"])
 def test_masks_and_global_state_are_upstreams(name):
     env, upstream, episodes = recorded(name)

@@ -11,6 +11,7 @@ from jaxmarl.environments.smax import SMAX, HeuristicEnemySMAX, LearnedPolicyEne
 from jaxmarl.environments.smax.heuristic_enemy_smax_env import EnemySMAX
 from jaxmarl.environments.smax.smax_env import MAP_NAME_TO_SCENARIO
 
+from zoo_bridge.core import TimeStep
 from zoo_bridge.core.env import State
 from zoo_bridge.core.errors import InvalidArgumentError, unknown_id
 from zoo_bridge.core.node import PyTree
@@ -67,6 +68,10 @@ class Smax(Family):
         check_choice(options, "attack_mode", ["closest", "random"])
         return cls(construct(name, game, options, also=keyword_names(SMAX)))
 
+    def reset(self, key: Array) -> tuple[State, TimeStep]:
+        state, first = super().reset(key)
+        return state, first.replace(agent_info={**first.agent_info, "alive": first.acting})
+
     def render(self, state: State) -> np.ndarray:
         # Upstream's drawing needs the actions, and pastes a picture of its axes into those axes.
         from matplotlib.patches import Circle
@@ -99,6 +104,9 @@ class Smax(Family):
         # Upstream declares [-1, 1], but a unit that is pushed over the edge is further out.
         return fitted_space(None, emitted)
 
+    def _acting(self, state: State) -> Array:
+        return self._units(state).unit_alive[: len(self.agents)]
+
     def _cut_off(self, transition: Transition) -> Array:
         allies, enemies = self._survivors(transition.state)
         return allies & enemies & (self._units(transition.state).step > self.upstream.max_steps)
@@ -106,6 +114,7 @@ class Smax(Family):
     def _infos(self, transition: Transition) -> Infos:
         info, agent_info = super()._infos(transition)
         allies, enemies = self._survivors(transition.state)
+        agent_info["alive"] = self._acting(transition.state)
         if self._two_sided:
             is_ally = np.arange(len(self.agents)) < self.upstream.num_allies
             agent_info["won_episode"] = jnp.where(is_ally, allies & ~enemies, enemies & ~allies)
