@@ -45,6 +45,19 @@ class SineExtractor(BaseFeaturesExtractor):
 SINE = {"features_extractor_class": SineExtractor}
 
 
+class Greedy:
+    """A torch policy in MALib's shape."""
+
+    def __init__(self):
+        self.actor = torch.nn.Linear(5, 4)
+
+    def compute_action(self, observation, act_mask, evaluate, hidden_state=None):
+        logits = self.actor(observation)
+        if act_mask is not None:
+            logits = logits - 1e9 * (1 - act_mask)
+        return logits.argmax(-1).numpy(), None, logits.numpy(), hidden_state
+
+
 def build(algorithm, env=None, policy="MlpPolicy", seed=0, **policy_kwargs):
     """A model with random weights and biases, far from SB3's almost uniform start."""
     options = {"use_sde": True} if policy_kwargs.pop("use_sde", False) else {}

@@ -91,8 +91,13 @@ def _which_are_weights(params: PyTree) -> list[bool]:
 
 
 def _copy(leaf: Any) -> Array:
-    # Through NumPy, a Python number gets a strong type.
-    return jnp.array(leaf) if isinstance(leaf, jax.Array) else jnp.asarray(np.array(leaf))
+    """A copy with a strong type, safe from donation. Going through NumPy compiles nothing."""
+    if isinstance(leaf, jax.core.Tracer):
+        return leaf
+    if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        data = _copy(jax.random.key_data(leaf))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
+    return jax.device_put(np.array(leaf))
 
 
 class RandomPolicy(Policy):

@@ -66,11 +66,13 @@ def open_archive(given: str | os.PathLike[str]) -> Archive:
         weights = io.BytesIO(_member(archive, "policy.pth", MAX_WEIGHT_BYTES))
         if zipfile.is_zipfile(weights):  # torch's format is itself an archive
             with zipfile.ZipFile(weights) as inner:
-                _check_size(path, sum(member.file_size for member in inner.infolist()))
+                _check_size(
+                    path, sum(member.file_size for member in inner.infolist()), MAX_WEIGHT_BYTES
+                )
         weights.seek(0)
         tensors = torch.load(weights, map_location="cpu", weights_only=True)
         # A view can be far larger than the memory behind it.
-        _check_size(path, sum(4 * tensor.numel() for tensor in tensors.values()))
+        _check_size(path, sum(4 * tensor.numel() for tensor in tensors.values()), MAX_WEIGHT_BYTES)
         return Archive(path, data, tensors)
 
 
@@ -84,7 +86,7 @@ def _member(archive: zipfile.ZipFile, name: str, limit: int) -> bytes:
         return file.read(member.file_size)
 
 
-def _check_size(path: object, size: int, limit: int = MAX_WEIGHT_BYTES) -> None:
+def _check_size(path: object, size: int, limit: int) -> None:
     if size > limit:
         raise StorageError(
             f"A part of {path} unpacks to {size:,} bytes, and the limit is {limit:,}. "

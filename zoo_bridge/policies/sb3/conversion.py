@@ -50,7 +50,7 @@ def from_sb3(
         )
     if vec_normalize is None:
         vec_normalize = model.get_vec_normalize_env()
-    statistics = _statistics(vec_normalize, trust, model._last_original_obs is not None)
+    statistics = _statistics(vec_normalize, trust, _was_normalized(vars(model)))
     rate = float(getattr(model, "exploration_rate", 0.0))
     return _from_live(model.policy, rate, statistics, deterministic)
 
@@ -84,8 +84,7 @@ def _from_file(
     from zoo_bridge.policies.sb3.archive import open_archive, read_archive, unpickle_policy
 
     archive = open_archive(path)
-    was_normalized = archive.data.get("_last_original_obs") is not None
-    statistics = _statistics(vec_normalize, trust, was_normalized)
+    statistics = _statistics(vec_normalize, trust, _was_normalized(archive.data))
     try:
         return translate(read_archive(archive), statistics, deterministic)
     except UntranslatableError as reason:
@@ -95,6 +94,11 @@ def _from_file(
                 "If you trust the file, use from_sb3(path, trust=True), or pass the live model."
             ) from reason
     return _from_live(unpickle_policy(archive), archive.exploration_rate, statistics, deterministic)
+
+
+def _was_normalized(attributes: dict[str, Any]) -> bool:
+    # An off-policy model, which has a buffer size, keeps this observation in any case.
+    return attributes.get("_last_original_obs") is not None and "buffer_size" not in attributes
 
 
 def _statistics(given: Any, trust: bool, was_normalized: bool) -> Any:

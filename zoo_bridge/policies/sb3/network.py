@@ -57,7 +57,7 @@ class SB3Policy(NetworkPolicy):
     def initial_memory(self) -> PyTree:
         if not (layers := self.architecture.lstm_layers):
             return ()
-        zeros = jnp.zeros((layers, self.weights["lstm.0.recurrent"].shape[-2]), jnp.float32)
+        zeros = np.zeros((layers, self.weights["lstm.0.recurrent"].shape[-2]), np.float32)
         return zeros, zeros
 
     def forward(self, memory: PyTree, observation: PyTree) -> tuple[PyTree, PyTree]:

@@ -1,0 +1,131 @@
+"""Scenarios that fork. They run in a process of their own, in which JAX never starts a thread."""
+
+import itertools
+import os
+import random
+import resource
+import signal
+import sys
+import time
+import traceback
+from pathlib import Path
+
+from pools import entry, files_in, numbers, pool_of
+
+from zoo_bridge.core.errors import StorageError
+from zoo_bridge.selfplay.store import write_pool
+
+
+def fork(function, *arguments):
+    if pid := os.fork():
+        return pid
+    try:
+        signal.alarm(200)  # never outlive a failed test
+        function(*arguments)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+def window(last):
+    return [(f"p{number}", number) for number in range(last - 2, last + 1)]
+
+
+def save_window(folder, last):
+    """Adds one policy and evicts another."""
+    entries = [entry(*pair) for pair in window(last)]
+    write_pool(folder, pool_of(*entries, removed=[entry(*window(last - 1)[0]).uid]))
+
+
+def kills(folder, count):
+    def keep_saving(last, pipe):
+        for number in itertools.count(last + 1):
+            os.write(pipe, b".")
+            save_window(folder, number)
+
+    rng, last, interrupted = random.Random(0), 2, 0
+    start = time.perf_counter()
+    save_window(folder, last)
+    duration = time.perf_counter() - start
+    for _ in range(int(count)):
+        reader, writer = os.pipe()
+        pid = fork(keep_saving, last, writer)
+        os.close(writer)
+        with open(reader, "rb") as pipe:
+            pipe.read(1)
+            time.sleep(rng.uniform(0, 3 * duration))
+            os.kill(pid, signal.SIGKILL)
+            assert os.waitpid(pid, 0)[1] == signal.SIGKILL
+            begun = last + 1 + len(pipe.read())
+        found = numbers(folder)
+        assert found in (window(begun - 1), window(begun))
+        last = found[-1][1]
+        interrupted += len(files_in(folder)) > 4
+    save_window(folder, last + 1)
+    assert len(files_in(folder)) == 4
+    print(f"{interrupted} kills left files behind, over {last} saves")
+
+
+def no_room(folder):
+    def save_within(limit):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+        pool = pool_of(entry("new", 9), attachments={"long": "x" * 50_000})
+        try:
+            write_pool(folder, pool)
+        except StorageError:
+            return
+        raise AssertionError("saved")
+
+    save_window(folder, 2)
+    before = files_in(folder)
+    for limit in (0, 1000, 30_000):  # within the weights, then within the manifest
+        assert os.waitpid(fork(save_within, limit), 0)[1] == 0
+        assert files_in(folder) == before
+
+
+def writers_and_a_reader(folder):
+    def keep_adding(name):
+        entries = []
+        for number in range(20):
+            entries.append(entry(f"{name}{number}", number))
+            latest = entry(name, 1000 * ord(name) + number)
+            removed = [entry(name, 1000 * ord(name) + number - 1).uid]
+            write_pool(folder, pool_of(*entries, latest, removed=removed))
+
+    write_pool(folder, pool_of())
+    running = [fork(keep_adding, name) for name in "ab"]
+    while running:
+        found = dict(numbers(folder))
+        for name in found.keys() & set("ab"):
+            assert sum(id.startswith(name) for id in found) == found[name] % 1000 + 2
+        pid, status = os.waitpid(running[0], os.WNOHANG)
+        assert status == 0
+        running = running[bool(pid) :]
+    assert len(numbers(folder)) == 42
+
+
+def past_the_limits(folder):
+    manifest = folder / "manifest.json"
+    write_pool(folder, pool_of())
+    text = manifest.read_text()
+    size = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (size + 2**29,) * 2)
+    signal.alarm(60)
+    for changed in (
+        "[" * 10**7,
+        text.replace('"policies": []', f'"policies": [{"{}," * 10**6}{{}}]'),
+        text.replace('"shape": [', '"shape": [100000, 100000,'),
+        None,
+    ):
+        manifest.write_text(changed or "")
+        if changed is None:
+            os.truncate(manifest, 2**36)
+        try:
+            numbers(folder)
+        except StorageError as error:
+            print(error)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])
