@@ -50,7 +50,7 @@ _PRESETS = {
 }
 
 # mpe2's counts, and the options of JaxMARL that each one sets.
-_MPE2_COUNTS = {
+_MPE2_COUNTS: dict[str, dict[str, tuple[str, ...]]] = {
     "MPE_simple_spread_v3": {"N": ("num_agents", "num_landmarks")},
     "MPE_simple_adversary_v3": {"N": ("num_good_agents", "num_obs")},
     "MPE_simple_tag_v3": {"num_good": ("num_good_agents",), "num_obstacles": ("num_obs",)},

@@ -143,6 +143,6 @@ class _Rebuilt:
 
 
 def _filled(kind: type, attributes: dict[str, Any]) -> Any:
-    upstream = object.__new__(kind)
+    upstream: Any = object.__new__(kind)
     vars(upstream).update(attributes)
     return upstream
