@@ -94,7 +94,7 @@ class GymnaxEnv(Env):
         if isinstance(params, Mapping):
             params = changed(self.params, params, self._unread)
         params = converted(params, self.params)
-        if jax.tree.structure(params) != jax.tree.structure(self.params):
+        if len({jax.tree.structure(params), jax.tree.structure(self.params)}) > 1:
             raise InvalidArgumentError(
                 f"A static parameter of {self.name} cannot change while it runs. Make a new game."
             )

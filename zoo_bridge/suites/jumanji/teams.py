@@ -15,7 +15,7 @@ from zoo_bridge.core import TimeStep
 from zoo_bridge.core.env import Actions, State
 from zoo_bridge.core.errors import IncompatibleError
 from zoo_bridge.core.node import PyTree
-from zoo_bridge.suites._foreign import layers
+from zoo_bridge.suites._foreign import box, layers
 from zoo_bridge.suites.jumanji.env import JumanjiEnv, never_empty
 
 
@@ -64,8 +64,7 @@ def _row(space: Any, index: int) -> gymnasium.Space:
     if isinstance(space, Dict):
         return Dict({name: _row(part, index) for name, part in space.spaces.items()})
     if isinstance(space, Box):
-        low, high = np.array(space.low[index]), np.array(space.high[index])
-        return Box(low, high, space.shape[1:], space.dtype.type)
+        return box(space.low[index], space.high[index], space.shape[1:], space.dtype)
     if space.nvec.ndim == 1:
         return Discrete(int(space.nvec[index]), start=int(space.start[index]))
     return MultiDiscrete(space.nvec[index], start=space.start[index])

@@ -51,7 +51,7 @@ class PgxEnv(Env):
         self._can_draw = drawing.can_draw(first)
         low, high = quirks.observation_bounds(self._game if stock else "", self.time_limit)
         self._observations = box(low, high, first.observation.shape, first.observation.dtype)
-        self._actions = gymnasium.spaces.Discrete(first.legal_action_mask.shape[0])
+        self._actions: gymnasium.Space = gymnasium.spaces.Discrete(first.legal_action_mask.shape[0])
 
     def observation_space(self, agent: str) -> gymnasium.Space:
         return self._observations
