@@ -1,0 +1,32 @@
+"""The game between policies: payoff tables, equilibria, exploitability and PSRO."""
+
+from zoo_bridge.league.exact.values import BestResponse, best_response, nash_conv
+from zoo_bridge.league.executor import Executor, InProcess
+from zoo_bridge.league.loop import psro
+from zoo_bridge.league.lower_bound import LowerBound, nash_conv_lower_bound
+from zoo_bridge.league.oracles import ResponseTask, SB3Oracle
+from zoo_bridge.league.payoffs import payoff_table
+from zoo_bridge.league.rating import ratings
+from zoo_bridge.league.record import Iteration, League
+from zoo_bridge.league.solvers import SOLVERS, solve
+from zoo_bridge.league.table import PayoffTable
+
+__all__ = [
+    "SOLVERS",
+    "BestResponse",
+    "Executor",
+    "InProcess",
+    "Iteration",
+    "League",
+    "LowerBound",
+    "PayoffTable",
+    "ResponseTask",
+    "SB3Oracle",
+    "best_response",
+    "nash_conv",
+    "nash_conv_lower_bound",
+    "payoff_table",
+    "psro",
+    "ratings",
+    "solve",
+]

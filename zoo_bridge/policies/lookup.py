@@ -57,7 +57,7 @@ class LookupPolicy(Policy):
         parents: ArrayLike | None = None,
     ) -> None:
         self.num_actions, self.start = whole_number("num_actions", num_actions), int(start)
-        indices = np.asarray(choices, np.int32)
+        indices = np.array(choices, np.int32)
         rows = indices.size
         if (
             (np.shape(codes), indices.shape) != ((rows, 2), (rows,))
@@ -68,9 +68,9 @@ class LookupPolicy(Policy):
                 f"A LookupPolicy has codes [rows, 2] and a choice below {num_actions} for each of "
                 f"at least one row, not codes {np.shape(codes)} and choices {indices!r}."
             )
-        self.codes = jnp.array(np.asarray(codes, np.uint32))
-        self.choices = jnp.array(indices)
-        self.parents = None if parents is None else jnp.array(np.asarray(parents, np.int32))
+        self.codes = jax.device_put(np.array(codes, np.uint32))
+        self.choices = jax.device_put(indices)
+        self.parents = None if parents is None else jax.device_put(np.array(parents, np.int32))
 
     def initial_memory(self) -> PyTree:
         return () if self.parents is None else jnp.int32(-1)

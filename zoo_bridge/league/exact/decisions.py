@@ -30,6 +30,9 @@ class Decisions:
         self._index: dict[tuple[int, ...], int] = {}
         self._views: list[PyTree] = []
 
+    def __len__(self) -> int:
+        return len(self._index)
+
     def identify(self, sequences: np.ndarray, codes: np.ndarray, views: PyTree) -> np.ndarray:
         """The states in which agents with these pasts have these views: (observation, mask)."""
         keys, firsts, inverse = np.unique(np.column_stack([sequences, codes]), True, True, axis=0)
@@ -52,7 +55,7 @@ class Decisions:
         while (children := np.flatnonzero(np.isin(self.parents, self.levels[-1]))).size:
             self.levels.append(children)
         self._needs_memory = len(np.unique(self.codes, axis=0)) < len(keys)
-        del self._index, self._views
+        self._views.clear()
 
     def plan(self, policy: Policy, met: np.ndarray, name: str) -> np.ndarray:
         """The plan of `policy` for an agent that can meet the states marked in `met`."""
@@ -81,7 +84,7 @@ class Decisions:
 
     def best_choices(self, payoffs: np.ndarray) -> tuple[np.ndarray, float]:
         """The action in each state that makes the most of the sequences' `payoffs`, and that."""
-        values, choices = payoffs.copy(), np.zeros(len(self.legal), int)
+        values, choices = payoffs.copy(), np.zeros(len(self), int)
         by_state = values[1:].reshape(self.legal.shape)
         for level in reversed(self.levels):
             options = np.where(self.legal[level], by_state[level], -np.inf)
@@ -106,7 +109,7 @@ class Decisions:
         if uses_key(lambda key: policy.step(first, *take(views, np.array(0)), key)[0]):
             raise UnsupportedError("Its memory depends on its random key.")
         # The row after the last, which the parent -1 selects, holds the initial memory.
-        count = len(self.legal) + 1
+        count = len(self) + 1
         memories = jax.tree.map(lambda leaf: np.repeat(np.asarray(leaf)[None], count, 0), first)
         parts = []
         for level in self.levels:

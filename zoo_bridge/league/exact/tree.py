@@ -1,11 +1,11 @@
 """Every way that a game can go, found by stepping it."""
 
-import functools
-import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Discrete
 from jax import Array
@@ -18,6 +18,7 @@ from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import placeholder
 from zoo_bridge.league.exact.decisions import Decisions
 from zoo_bridge.league.exact.tracing import concatenate, in_chunks, take, uses_key
+from zoo_bridge.league.identity import cached_by_game
 from zoo_bridge.policies.base import Policy
 from zoo_bridge.policies.lookup import observation_code
 
@@ -51,20 +52,28 @@ class GameTree:
             if not isinstance(actions, Discrete) or game.reward_space(agent).shape != ():
                 raise self._refusal(f"{agent} needs Discrete actions and one objective")
             alike = (table for table in self.decisions if table.spaces == (seen, actions))
-            self.decisions.append(next(alike, None) or Decisions(seen, actions))
+            self.decisions.append(next(alike, Decisions(seen, actions)))
         met: list[list[int]] = [[] for _ in game.agents]
         self.ends = self._expand(met)
-        if not all(met):
+        if not all(map(len, self.decisions)):
             raise self._refusal("one of its agents never acts")
         for table in set(self.decisions):
             table.close()
         self._met = [
-            np.isin(np.arange(len(table.legal)), states)
+            np.isin(np.arange(len(table)), states)
             for table, states in zip(self.decisions, met, strict=True)
         ]
+        self._plans: list[weakref.WeakKeyDictionary[Policy, np.ndarray]] = [
+            weakref.WeakKeyDictionary() for _ in game.agents
+        ]
 
-    def plan(self, seat: int, policy: Policy, name: str = "The policy") -> np.ndarray:
-        return self.decisions[seat].plan(policy, self._met[seat], name)
+    def plan(self, seat: int, policy: Policy, policy_id: str) -> np.ndarray:
+        """The policy's plan in this seat. It is worked out once."""
+        known = self._plans[seat]
+        if policy not in known:
+            name = f"The policy {policy_id!r}"
+            known[policy] = self.decisions[seat].plan(policy, self._met[seat], name)
+        return known[policy]
 
     def payoffs(self, seat: int, plans: Sequence[np.ndarray]) -> np.ndarray:
         """What each of this seat's sequences earns against the other seats' plans."""
@@ -117,7 +126,7 @@ class GameTree:
                 picked, choice = np.nonzero(options[rows])
                 rows = self._within_limits(rows[picked], histories, node_bytes)
                 choices, sequences = np.column_stack([choices[picked], choice]), sequences[picked]
-                acting = nodes.timestep.acting[rows, seat]
+                acting = nodes.timestep.to_move[rows, seat]
                 sequences[acting, seat] = (firsts[rows] + choice)[acting]
             paths = take(paths, rows)._replace(sequences=sequences)
             nodes = in_chunks(step, take(nodes.state, rows), (choices + starts).astype(np.int32))
@@ -127,7 +136,7 @@ class GameTree:
         self, seat: int, nodes: _Nodes, paths: _Paths, met: list[int]
     ) -> tuple[np.ndarray, np.ndarray]:
         """For each node, the sequence of this seat's action 0, and which actions to follow."""
-        table, acting = self.decisions[seat], nodes.timestep.acting[:, seat]
+        table, acting = self.decisions[seat], nodes.timestep.to_move[:, seat]
         firsts, options = np.zeros(len(acting), int), np.zeros((len(acting), table.actions), bool)
         options[:, 0] = True
         if acting.any():
@@ -157,7 +166,7 @@ class GameTree:
         def first_step(key: Array) -> PyTree:
             start = deal(np.int32(0), key)
             actions = {agent: placeholder(game.action_space(agent)) for agent in game.agents}
-            return start, game.step(start[0], jax.tree.map(jax.numpy.asarray, actions), key)
+            return start, game.step(start[0], jax.tree.map(jnp.asarray, actions), key)
 
         if uses_key(first_step):
             raise self._refusal(
@@ -190,16 +199,4 @@ def _starting_with(game: Env, reset: Callable[[Array], Any]) -> Env:
     return game.replace(reset=reset)
 
 
-def game_tree(game: Env) -> GameTree:
-    """The tree of this game. The last few are kept."""
-    leaves, structure = jax.tree.flatten(game.plain())
-    data = tuple((leaf.tobytes(), leaf.dtype, leaf.shape) for leaf in map(np.asarray, leaves))
-    return _tree_of(structure, data)
-
-
-@functools.lru_cache(maxsize=4)
-def _tree_of(structure: Any, data: tuple[tuple[bytes, np.dtype, tuple[int, ...]], ...]) -> GameTree:
-    leaves = itertools.starmap(
-        lambda raw, dtype, shape: jax.numpy.asarray(np.frombuffer(raw, dtype).reshape(shape)), data
-    )
-    return GameTree(jax.tree.unflatten(structure, leaves))
+game_tree = cached_by_game(GameTree)

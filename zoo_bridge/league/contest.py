@@ -1,0 +1,96 @@
+"""A game together with the population of each of its sides."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from zoo_bridge.core import Env
+from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, UnsupportedError
+from zoo_bridge.policies import Policy
+from zoo_bridge.selfplay.population import Population
+from zoo_bridge.selfplay.sides import Teams, TeamsLike, checked_teams
+from zoo_bridge.suites.registry import as_env
+
+Populations = Population | dict[str, Population]
+# By id, each policy that a side may draw, with its probability.
+Mixture = Mapping[str, tuple[Policy, float]]
+
+
+class Contest(NamedTuple):
+    """`pools` has an entry for each side, in order; with `shared` they are one population."""
+
+    game: Env
+    teams: Teams
+    pools: dict[str, Population]
+    shared: bool
+
+    @classmethod
+    def of(cls, game: Any, players: Any, teams: TeamsLike | None) -> "Contest":
+        """From a population, a spec or a policy, or from one of those for each side."""
+        game = as_env(game).plain()
+        sides = sides_of(game, teams)
+        if not isinstance(players, Mapping):
+            pools = dict.fromkeys(sides, _as_pool(game, players, None, sides))
+        elif set(players) == set(sides):
+            pools = {side: _as_pool(game, players[side], side, sides) for side in sides}
+        else:
+            raise InvalidArgumentError(
+                f"Give one population, or one for each of the sides {list(sides)}, "
+                f"not for {list(players)}."
+            )
+        for side, pool in pools.items():
+            _require_fit(game, side, sides[side], pool, shared=not isinstance(players, Mapping))
+        return cls(game, sides, pools, not isinstance(players, Mapping))
+
+    @property
+    def mixtures(self) -> dict[str, Mixture]:
+        return {
+            side: {name: (pool[name], share) for name, share in pool.mixture.items() if share > 0}
+            for side, pool in self.pools.items()
+        }
+
+    def two_pools(self) -> tuple[Population, Population]:
+        """The rows' population and the columns'."""
+        if len(self.pools) != 2:
+            raise UnsupportedError(
+                f"A payoff table is for two sides, and {self.game.name} has {list(self.teams)}. "
+                "Group its agents into two with teams=."
+            )
+        rows, columns = self.pools.values()
+        return rows, columns
+
+
+def sides_of(game: Env, teams: TeamsLike | None) -> Teams:
+    """`teams`, else the game's own. Where that is one team, each agent is a side."""
+    if teams is None and len(game.teams) == 1:
+        teams = [[agent] for agent in game.agents]
+    return checked_teams(game, teams)
+
+
+def _as_pool(game: Env, source: Any, side: str | None, teams: Teams) -> Population:
+    if isinstance(source, Population):
+        return source
+    if hasattr(source, "policy_ids"):
+        return Population.from_spec(source, game, side=side, teams=teams)
+    pool = Population(game, side, teams=teams)
+    pool.add("initial", source)
+    return pool
+
+
+def _require_fit(
+    game: Env, side: str, agents: tuple[str, ...], pool: Population, shared: bool
+) -> None:
+    if not len(pool):
+        raise InvalidArgumentError(f"The population for {side!r} is empty. Add a policy to it.")
+    if pool.side is not None and pool.side not in (side, *agents):
+        remedy = "one for each side, as {side: population}" if shared else "it for its own side"
+        raise IncompatibleError(
+            f"The population of {pool.side!r} cannot be {side!r}. Pass {remedy}."
+        )
+    for agent in agents:
+        spaces = game.observation_space(agent), game.action_space(agent)
+        if spaces != (pool.observation_space, pool.action_space):
+            raise IncompatibleError(
+                f"The population has observations {pool.observation_space} and actions "
+                f"{pool.action_space}, but {agent} of {game.name} has {spaces[0]} and {spaces[1]}. "
+                "Use one made for that side of the game, with the same wrappers."
+            )

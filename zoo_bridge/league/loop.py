@@ -1,0 +1,281 @@
+"""Policy-space response oracles: respond to the mixture, measure, solve, and again."""
+
+import contextlib
+import dataclasses
+import os
+import shutil
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from zoo_bridge.core import Env
+from zoo_bridge.core.errors import (
+    IncompatibleError,
+    InvalidArgumentError,
+    StorageError,
+    UnsupportedError,
+    whole_number,
+)
+from zoo_bridge.league import record
+from zoo_bridge.league.contest import Contest, Populations, sides_of
+from zoo_bridge.league.exact.tree import game_tree
+from zoo_bridge.league.exact.values import nash_conv, seat_of
+from zoo_bridge.league.executor import Executor
+from zoo_bridge.league.identity import derived_seed, fingerprint
+from zoo_bridge.league.oracles import exact_oracle, find_oracle, responses
+from zoo_bridge.league.payoffs import MAX_EPISODES, payoff_table
+from zoo_bridge.league.record import Iteration, League, pools_in, set_mixture
+from zoo_bridge.league.solvers import Solver, find_solver, solve
+from zoo_bridge.league.table import PayoffTable
+from zoo_bridge.league.table_storage import attached
+from zoo_bridge.policies import RandomPolicy
+from zoo_bridge.selfplay.matchmaking.base import in_range
+from zoo_bridge.selfplay.population import PolicySource, Population
+from zoo_bridge.selfplay.sides import Teams, TeamsLike
+from zoo_bridge.selfplay.store.files import as_folder, remove_partial_files
+from zoo_bridge.suites.registry import as_env
+
+MAX_POLICIES = 1024  # in one population: the table must fit into a manifest
+
+
+def psro(
+    game: Any,
+    iterations: int,
+    *,
+    oracle: Any = "exact",
+    solver: str | Solver = "nash",
+    episodes: int | None = None,
+    shared: bool = False,
+    initial: Any = None,
+    target: float | None = None,
+    seed: int = 0,
+    folder: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    policies: PolicySource | None = None,
+    meta_data: Mapping[str, Any] | None = None,
+    teams: TeamsLike | None = None,
+    executor: Executor | None = None,
+    progress: Callable[[League], object] | None = None,
+) -> League:
+    """Grow a league. Solvers "latest", "uniform" and "nash" make it self-play, fictitious play
+    and double oracle.
+
+    Args:
+        game: The bare game, with two sides.
+        iterations: How many rounds of responses in all, those before a resume included.
+        oracle: "exact"; "sb3", an SB3 algorithm or its name; an `SB3Oracle`; or any function
+            from a `ResponseTask` to a policy.
+        solver: As `method` in `solve`.
+        episodes: Games for each pair. Default: exact payoffs where the game can be enumerated,
+            else 1000.
+        shared: One population for both sides, instead of one each.
+        initial: A policy or a population to copy, or `{side: either}`. Default: random play.
+        target: Stop once the exact NashConv is at most this.
+        seed: Decides the training and the games.
+        folder: Where each iteration is saved. A league that is there is never overwritten.
+        resume: Go on with the league in `folder`, if there is one, under the same settings.
+        policies: For resuming, as in `Population.load`.
+        meta_data: JSON to keep with the league.
+        teams: Who plays together, as `{side: agents}`. Default: the game's own.
+        executor: Where responses are trained and payoff blocks played.
+        progress: Called with the league after each iteration is saved.
+    """
+    game = as_env(game).plain()
+    sides, oracle = sides_of(game, teams), find_oracle(oracle)
+    iterations = whole_number("iterations", iterations, 0, MAX_POLICIES - 1)
+    seed = whole_number("seed", seed, minimum=0)
+    target = None if target is None else in_range("target", target, 0)
+    enumerable = _is_enumerable(game, sides, required=oracle is exact_oracle or target is not None)
+    if episodes is not None or not enumerable:
+        episodes = whole_number("episodes", 1000 if episodes is None else episodes, 1, MAX_EPISODES)
+    settings = {
+        "game": game.name,
+        "sides": list(sides),
+        "teams": [list(agents) for agents in sides.values()],
+        "shared": bool(shared),
+        "oracle": _name(oracle),
+        "solver": solver if isinstance(solver, str) else _name(solver),
+        "episodes": episodes,
+        "seed": seed,
+    }
+    rules = _Rules(game, sides, find_solver(solver), episodes, seed, enumerable, executor)
+    if resume and folder is None:
+        raise InvalidArgumentError("resume=True needs the folder of the league.")
+    path = None if folder is None else as_folder(folder)
+
+    def finish(league: League) -> None:
+        if path is not None:
+            record.save(league, path)
+        if progress is not None:
+            progress(league)
+
+    with contextlib.nullcontext() if path is None else _only_writer(path):
+        if path is not None and record.has_history(path):
+            league = _resumed(path, game, settings, resume, policies)
+        else:
+            started, pools = (
+                time.monotonic(),
+                _first_pools(game, sides, shared, initial, iterations),
+            )
+            table, first = rules.assess(pools, started)
+            league = League(settings, dict(meta_data or {}), [first], table, lambda: pools)
+            if path is not None:
+                _prepare(path, league)
+            finish(league)
+        while len(league.history) <= iterations and not _reached(league.history[-1], target):
+            rules.advance(league, oracle)
+            finish(league)
+    return league
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rules:
+    game: Env
+    teams: Teams
+    solver: Solver
+    episodes: int | None
+    seed: int
+    enumerable: bool
+    executor: Executor | None
+
+    def advance(self, league: League, oracle: Any) -> None:
+        started, number = time.monotonic(), len(league.history)
+        contest = Contest.of(self.game, league.populations, self.teams)
+        found = responses(contest, oracle, derived_seed(self.seed, number), self.executor)
+        for side, pool in zip(found, pools_in(league.populations), strict=False):
+            # The side is in the id so that one mapping of `policies` can serve both pools.
+            name = f"response_{number}" if contest.shared else f"{side}_{number}"
+            while name in pool:
+                name += "'"
+            pool.add(name, found[side], tags={"iteration": number})
+        league.table, iteration = self.assess(league.populations, started)
+        before = league.history[-1]
+        league.history[-1] = dataclasses.replace(before, lower_bound=_gain(league.table, before))
+        league.history.append(iteration)
+
+    def assess(self, populations: Populations, started: float) -> tuple[PayoffTable, Iteration]:
+        """Complete the table, and give the populations its solution."""
+        table = payoff_table(
+            self.game,
+            populations,
+            self.episodes or 1,
+            self.seed,
+            exact=self.episodes is None,
+            teams=self.teams,
+            executor=self.executor,
+        )
+        row, column = solve(table, self.solver)
+        column = column if table.sides else row
+        mixtures = []
+        for pool, shares in zip(pools_in(populations), table.by_id((row, column)), strict=False):
+            set_mixture(pool, shares)
+            mixtures.append({name: share for name, share in shares.items() if share > 0})
+        exact = None
+        if self.enumerable:
+            with contextlib.suppress(UnsupportedError):  # a policy without probabilities
+                exact = nash_conv(self.game, populations, teams=self.teams)
+        value, seconds = float(row @ table.mean @ column), time.monotonic() - started
+        return table, Iteration(tuple(mixtures), value, exact, None, round(seconds, 3))
+
+
+def _gain(table: PayoffTable, before: Iteration) -> float:
+    """What the last row and the last column gain over the mixtures that they responded to."""
+    row = [before.mixtures[0].get(name, 0.0) for name in table.row_ids]
+    column = [before.mixtures[-1].get(name, 0.0) for name in table.column_ids]
+    rows, columns = table.mean @ column, row @ table.column_mean
+    return float(max(0, rows[-1] - rows @ row) + max(0, columns[-1] - columns @ column))
+
+
+def _reached(iteration: Iteration, target: float | None) -> bool:
+    return target is not None and iteration.nash_conv is not None and iteration.nash_conv <= target
+
+
+def _name(function: Any) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _is_enumerable(game: Env, teams: Teams, required: bool) -> bool:
+    try:
+        for side in teams:
+            seat_of(game, teams, side)
+        game_tree(game)
+    except UnsupportedError as error:
+        if required:
+            raise UnsupportedError(
+                f"{error} In psro, pass another oracle, such as 'sb3', and no target."
+            ) from error
+        return False
+    return True
+
+
+def _first_pools(game: Env, teams: Teams, shared: bool, initial: Any, more: int) -> Populations:
+    if shared and isinstance(initial, Mapping):
+        raise InvalidArgumentError("With shared=True, initial is one policy or one population.")
+    pools = {}
+    for side in [None] if shared else teams:
+        pools[side] = pool = Population(game, side, teams=teams)
+        if initial is None:
+            pool.add("random", RandomPolicy())
+            continue
+        source = (
+            initial if shared or isinstance(initial, Mapping) else dict.fromkeys(teams, initial)
+        )
+        given = Contest.of(game, source, teams).pools[side or next(iter(teams))]
+        whole_number(
+            "The initial policies and iterations together", len(given) + more, 1, MAX_POLICIES
+        )
+        for name in given:
+            pool.add(name, given[name], tags=given.entry(name).tags)
+    return pools[None] if shared else {side: pools[side] for side in teams}
+
+
+@contextlib.contextmanager
+def _only_writer(folder: Path) -> Iterator[None]:
+    lock = filelock.FileLock(folder / ".lock", timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout as error:
+        raise StorageError(f"Another run is writing to {folder}. Use another folder.") from error
+    except OSError as error:
+        raise StorageError(f"Cannot keep a league in the folder {folder}: {error}.") from error
+    try:
+        remove_partial_files(folder)
+        yield
+    finally:
+        lock.release()
+
+
+def _prepare(folder: Path, league: League) -> None:
+    found = [folder / name for name in record.POOL_FOLDERS if os.path.lexists(folder / name)]
+    if found and not (folder / record.INDEX).exists():
+        raise StorageError(f"{found[0]} is not part of a league. Use another folder.")
+    record.claim(folder, league.settings, league.meta_data)
+    for unfinished in found:
+        shutil.rmtree(unfinished)
+
+
+def _resumed(
+    folder: Path, game: Env, settings: dict[str, Any], resume: bool, policies: PolicySource | None
+) -> League:
+    if not resume:
+        raise StorageError(f"{folder} holds a league. Pass resume=True, or use another folder.")
+    league = League.load(folder, policies)
+    for name, value in settings.items():
+        if league.settings.get(name) != value:
+            raise IncompatibleError(
+                f"The league in {folder} has {name}={league.settings.get(name)!r}, not {value!r}. "
+                "Resume with its own settings, or start a new one with initial=league.populations."
+            )
+    stored = attached(pools_in(league.populations)[0].attachments, str(folder))
+    if stored and stored.measured.get("game") != fingerprint(game):
+        warnings.warn(
+            f"{game.name} is not the program that the league in {folder} was played on: its "
+            "options, its wrappers or a library differ. All payoffs are measured anew.",
+            stacklevel=3,
+        )
+    return league

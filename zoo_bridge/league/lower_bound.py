@@ -1,0 +1,85 @@
+"""Exploitability of a game that is too large to enumerate, as far as a learner can find it."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from zoo_bridge.core.errors import whole_number
+from zoo_bridge.league.contest import Contest, Mixture
+from zoo_bridge.league.executor import Executor
+from zoo_bridge.league.identity import derived_seed
+from zoo_bridge.league.oracles import find_oracle, responses
+from zoo_bridge.league.payoffs import MAX_EPISODES
+from zoo_bridge.policies import Policy
+from zoo_bridge.selfplay.matches import play_matches
+from zoo_bridge.selfplay.sides import TeamsLike
+
+
+class LowerBound(NamedTuple):
+    """An estimate of a lower bound on NashConv: a better response may gain much more.
+
+    Attributes:
+        value: The sum of the `gains` that are positive.
+        standard_error: That of the sum of the gains.
+        gains: For each side, its response's mean return less its mixture's.
+        responses: For each side, the policy that was found.
+    """
+
+    value: float
+    standard_error: float
+    gains: dict[str, float]
+    responses: dict[str, Policy]
+
+    def __repr__(self) -> str:
+        return f"<NashConv is at least {self.value:.4g} ± {self.standard_error:.2g} (lower bound)>"
+
+
+def nash_conv_lower_bound(
+    game: Any,
+    pool: Any,
+    oracle: Any = "sb3",
+    episodes: int = 10_000,
+    seed: int = 0,
+    *,
+    teams: TeamsLike | None = None,
+    executor: Executor | None = None,
+) -> LowerBound:
+    """Train a response for each side, and measure its gain on fresh games.
+
+    Args:
+        game: The bare game.
+        pool: A `Population` with its mixture or one policy, or `{side: either}`.
+        oracle: As for `psro`.
+        episodes: Games for each response, and for the mixtures against each other.
+        seed: Decides the training and the games.
+        teams: Who plays together, as `{side: agents}`. Default: the game's own.
+        executor: Where the responses are trained.
+    """
+    contest = Contest.of(game, pool, teams)
+    episodes = whole_number("episodes", episodes, 2, MAX_EPISODES)
+    seed = whole_number("seed", seed, minimum=0)
+    found = responses(contest, find_oracle(oracle), seed, executor)
+    mixtures = contest.mixtures
+    before = _returns(contest, mixtures, episodes, derived_seed(seed, "mixtures"))
+    after = np.empty_like(before)
+    for index, (side, policy) in enumerate(found.items()):
+        deviating = {**mixtures, side: {"the response": (policy, 1.0)}}
+        own_seed = derived_seed(seed, "response", index)
+        after[:, index] = _returns(contest, deviating, episodes, own_seed)[:, index]
+    gains = (after - before).mean(axis=0)
+    error = (after - before).sum(axis=1).std(ddof=1) / np.sqrt(episodes)
+    by_side = dict(zip(found, gains.tolist(), strict=True))
+    return LowerBound(float(gains.clip(0).sum()), float(error), by_side, found)
+
+
+def _returns(
+    contest: Contest, mixtures: dict[str, Mixture], episodes: int, seed: int
+) -> np.ndarray:
+    generator, lineups, drawn = np.random.default_rng(seed), [], []
+    for mixture in mixtures.values():
+        lineups.append({name: policy for name, (policy, _) in mixture.items()})
+        shares = np.array([share for _, share in mixture.values()])
+        drawn.append(generator.choice(len(shares), episodes, p=shares / shares.sum()))
+    pairings = np.column_stack(drawn)
+    played = play_matches(contest.game, lineups, pairings, seed=seed, teams=contest.teams)
+    return played.returns.astype(float)
