@@ -1,9 +1,34 @@
-"""JAX environments for PettingZoo, Gymnasium and Stable-Baselines3."""
+"""JAX environments for PettingZoo, Gymnasium and Stable-Baselines3.
 
-from zoo_bridge import wrappers
-from zoo_bridge.api import check, to_aec, to_gymnasium, to_jumanji, to_parallel, to_sb3, to_vector
-from zoo_bridge.core import Env, StatefulWrapper, TimeStep, Wrapper, WrapperState, ZooBridgeError
-from zoo_bridge.suites.registry import env_ids, make, wrap
+Each name is imported when it is first used, so the command line starts without loading JAX.
+"""
+
+import importlib
+import importlib.util
+from typing import TYPE_CHECKING
+
+from zoo_bridge.registration import register
+
+if TYPE_CHECKING:
+    from zoo_bridge import wrappers
+    from zoo_bridge.api import (
+        check,
+        to_aec,
+        to_gymnasium,
+        to_jumanji,
+        to_parallel,
+        to_sb3,
+        to_vector,
+    )
+    from zoo_bridge.core import (
+        Env,
+        StatefulWrapper,
+        TimeStep,
+        Wrapper,
+        WrapperState,
+        ZooBridgeError,
+    )
+    from zoo_bridge.suites.registry import env_ids, make, wrap
 
 __all__ = [
     "Env",
@@ -15,6 +40,7 @@ __all__ = [
     "check",
     "env_ids",
     "make",
+    "register",
     "to_aec",
     "to_gymnasium",
     "to_jumanji",
@@ -24,3 +50,26 @@ __all__ = [
     "wrap",
     "wrappers",
 ]
+
+_NAMES_BY_MODULE = {
+    "api": ("check", "to_aec", "to_gymnasium", "to_jumanji", "to_parallel", "to_sb3", "to_vector"),
+    "core": ("Env", "StatefulWrapper", "TimeStep", "Wrapper", "WrapperState", "ZooBridgeError"),
+    "suites.registry": ("env_ids", "make", "wrap"),
+}
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> object:
+        for module, names in _NAMES_BY_MODULE.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+                return globals()[name]
+        is_public = name.isidentifier() and not name.startswith("_")
+        if is_public and importlib.util.find_spec(f"{__name__}.{name}"):
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
