@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Self
 
 import gymnasium
+import jax
 import numpy as np
 from jax import Array
 
@@ -151,6 +152,23 @@ class Env(Node, ABC):
     def fault(self, info: Mapping[str, Any]) -> BaseException | None:
         """The error that a batch of `info` reports, if any: compiled code cannot raise it."""
         return None
+
+    def _settings(self, state: State) -> Any:
+        """What a saved run needs beside its `state`: parameters, frozen statistics, opponents."""
+        return {
+            name: [np.array(leaf) for leaf in jax.tree.leaves(getattr(self, name))]
+            for name in self._traced
+            if name != "env"
+        }
+
+    def _with_settings(self, settings: Any, state: State) -> tuple[Self, State]:
+        """This stack with saved `settings`, and the saved `state` as this stack reads it."""
+        fields = {
+            name: jax.tree.structure(getattr(self, name)).unflatten(jax.device_put(settings[name]))
+            for name in self._traced
+            if name != "env"
+        }
+        return self.replace(**fields), state
 
     def __repr__(self) -> str:
         return f"<{self.name}>"

@@ -52,14 +52,20 @@ class JaxPolicy(Policy):
         leaves, self._structure = jax.tree.flatten(params)
         self.apply = apply
         marked = list(zip(leaves, _which_are_weights(params), strict=True))
-        self.weights = [_copy(leaf) for leaf, is_weight in marked if is_weight]
-        self.memory = jax.tree.map(_copy, memory)
+        weights = [leaf for leaf, is_weight in marked if is_weight]
+        # Keys, such as those of NNX's Dropout, are held as plain numbers that a pool can stack.
+        self._key_kinds = tuple(jax.random.key_impl(w) if is_key(w) else None for w in weights)
+        self.weights = [own_copy(jax.random.key_data(w) if is_key(w) else w) for w in weights]
+        self.memory = jax.tree.map(own_copy, memory)
         self._constants = tuple(None if is_weight else leaf for leaf, is_weight in marked)
         self._probabilities = probabilities
 
     @property
     def params(self) -> PyTree:
-        weights = iter(self.weights)
+        weights = (
+            weight if kind is None else jax.random.wrap_key_data(weight, impl=kind)
+            for weight, kind in zip(self.weights, self._key_kinds, strict=True)
+        )
         leaves = [next(weights) if leaf is None else leaf for leaf in self._constants]
         return jax.tree.unflatten(self._structure, leaves)
 
@@ -90,12 +96,16 @@ def _which_are_weights(params: PyTree) -> list[bool]:
     ]
 
 
-def _copy(leaf: Any) -> Array:
+def is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def own_copy(leaf: Any) -> Array:
     """A copy with a strong type, safe from donation. Going through NumPy compiles nothing."""
     if isinstance(leaf, jax.core.Tracer):
         return leaf
-    if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-        data = _copy(jax.random.key_data(leaf))
+    if is_key(leaf):
+        data = own_copy(jax.random.key_data(leaf))
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
     return jax.device_put(np.array(leaf))
 

@@ -6,7 +6,7 @@ from zoo_bridge.core.errors import import_extra
 from zoo_bridge.selfplay import matchmaking
 from zoo_bridge.selfplay.evaluation import Evaluation, evaluate
 from zoo_bridge.selfplay.matchmaking import Matchmaker
-from zoo_bridge.selfplay.opponents import OpponentWrapper
+from zoo_bridge.selfplay.opponents import OpponentWrapper, carried_over
 from zoo_bridge.selfplay.population import Population
 from zoo_bridge.selfplay.spec import StrategySpec, validate_meta_data
 
@@ -20,6 +20,7 @@ __all__ = [
     "Population",
     "SelfPlayCallback",
     "StrategySpec",
+    "carried_over",
     "evaluate",
     "matchmaking",
     "validate_meta_data",

@@ -39,7 +39,7 @@ class Bank(Node):
     while they run. Groups are only ever appended, and they keep their size until they are full.
     """
 
-    data_fields = ("groups", "serials", "places", "thresholds")
+    data_fields = ("groups", "serials", "places", "candidates", "thresholds")
 
     def __init__(
         self,
@@ -80,20 +80,28 @@ class Bank(Node):
 
         size = doubled_until(64 if previous is None else len(previous.serials), len(entries))
         padding = size - len(entries)
-        chances = [(mixture or {}).get(entry.serial, 0.0) for entry in entries]
-        self.serials, self.places, self.thresholds = jax.device_put(
+        # Draws follow the mixture's order, which a reloaded pool keeps while its serials change.
+        mixture = mixture or {}
+        spare = size - len(mixture)
+        self.serials, self.places, self.candidates, self.thresholds = jax.device_put(
             (
                 np.array([entry.serial for entry in entries] + [_NOBODY] * padding, np.int32),
                 np.array(
                     [places[entry.serial] for entry in entries] + [(-1, 0)] * padding, np.int32
                 ),
-                _thresholds(np.pad(chances, (0, padding))),
+                np.array([*mixture] + [_NOBODY] * spare, np.int32),
+                _thresholds(np.array([*mixture.values()] + [0.0] * spare)),
             )
         )
 
     @property
     def entries(self) -> list[Entry]:
         return [entry for group in self._contents.value.members for entry in group]
+
+    @property
+    def group_indices(self) -> dict[Entry, int]:
+        members = self._contents.value.members
+        return {entry: index for index, group in enumerate(members) for entry in group}
 
     def name(self, serial: int) -> str | None:
         entry = self._contents.value.ledger.entries.get(serial)
@@ -119,7 +127,7 @@ class Bank(Node):
 
     def draw(self, bits: Array) -> Array:
         """The serial that 31 random bits choose from the mixture."""
-        return self.serials[_rank(self.thresholds, bits, "right")]
+        return self.candidates[_rank(self.thresholds, bits, "right")]
 
     def initial_memory(self, serial: Array, agents: int) -> dict[int, PyTree]:
         """The memory of each group that has any, for a side of so many agents."""
@@ -130,6 +138,10 @@ class Bank(Node):
             for index, memory in memories.items()
             if jax.tree.leaves(memory)
         }
+
+    def memory_shapes(self, agents: int) -> dict[int, PyTree]:
+        """The shapes of `initial_memory`."""
+        return jax.eval_shape(lambda bank: bank.initial_memory(jnp.int32(0), agents), self)
 
     def answer(self, serial: Array, memory: dict[int, PyTree], question: Question) -> Answer:
         """The moves of the opponent `serial`. A group that no copy needs costs nothing."""

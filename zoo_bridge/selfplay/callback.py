@@ -8,10 +8,12 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, whole_number
 from zoo_bridge.core.wrapper import layers
+from zoo_bridge.policies.sb3.training import training_adapter
 from zoo_bridge.selfplay.matchmaking import Matchmaker, make_matchmaker
+from zoo_bridge.selfplay.matchmaking.base import in_range
 from zoo_bridge.selfplay.opponents import OpponentWrapper
 from zoo_bridge.selfplay.population import Folder, Population
-from zoo_bridge.selfplay.snapshots import training_adapter, unseen_wrapper
+from zoo_bridge.selfplay.snapshots import require_same_view
 
 LATEST = "latest"
 
@@ -29,8 +31,8 @@ class SelfPlayCallback(BaseCallback):
         window: The win rate is over the last so many games. The gate opens only after that many
             games since the last snapshot.
         matchmaker: A `Matchmaker`, or a name from `matchmaking.MATCHMAKERS`.
-        latest: Keep a pinned entry `"latest"`, refreshed after every update.
-        save_to: A folder to which the pool is saved after each snapshot and at the end.
+        latest: Keep a pinned entry `"latest"`, refreshed after every update. It is the newest.
+        save_to: A folder that gets the pool at the start, after each snapshot and at the end.
         opponents: The pool that the learner meets, if that is not `pool`, as with unequal sides.
     """
 
@@ -57,10 +59,9 @@ class SelfPlayCallback(BaseCallback):
                 )
         if every is None and gate is None and not latest:
             raise InvalidArgumentError("Say when to take snapshots: every=, gate= or latest=True.")
-        if gate is not None and not 0 <= gate <= 1:
-            raise InvalidArgumentError(f"gate is a win rate from 0 to 1, not {gate!r}.")
         self.every = None if every is None else whole_number("every", every)
-        self.gate, self.latest, self.save_to = gate, latest, save_to
+        self.gate = None if gate is None else in_range("gate", gate, 0, 1)
+        self.latest, self.save_to = latest, save_to
         self.matchmaker = make_matchmaker(matchmaker)
         self._scores: deque[float] = deque(maxlen=whole_number("window", window))
         self._games_since_snapshot = 0
@@ -84,12 +85,13 @@ class SelfPlayCallback(BaseCallback):
                 "played. Train on zb.to_sb3(OpponentWrapper(game, pool), ...), or name the pool "
                 "that it meets with opponents=."
             )
-        if (refusal := unseen_wrapper(self.model)) is not None:
-            raise refusal
+        require_same_view(self.model)
         self._wrapper = wrappers[0]
         if self._last_snapshot is None or self._last_snapshot > self.model.num_timesteps:
             self._last_snapshot = self.model.num_timesteps
+        self._updates_in_latest = None  # this may be another model
         self._rematch()
+        self._save()  # a folder that cannot take the pool is found out now, and not hours in
 
     def _on_rollout_start(self) -> None:
         self._follow_learner()
@@ -142,6 +144,8 @@ class SelfPlayCallback(BaseCallback):
             late = (now - (self._last_snapshot or 0)) % (self.every or 1)
             self._last_snapshot = now if self.gate is not None else now - late
             self._games_since_snapshot = 0
+        if self.latest:
+            self.pool._make_newest(LATEST)  # matchmakers read an opponent's age from the order
         self._rematch()
         if due:
             self._save()
@@ -154,7 +158,11 @@ class SelfPlayCallback(BaseCallback):
         return waited and enough_games and self.win_rate >= self.gate
 
     def _rematch(self) -> None:
-        self.opponents.spec.update_prob_list(self.matchmaker.mixture(self.opponents.spec))
+        spec = self.opponents.spec
+        mixture = self.matchmaker.mixture(spec)
+        # A spec without a list is uniform, and stays so for newcomers as long as it gets none.
+        if spec.meta_data.get("prob_list") is not None or len(set(mixture.values())) > 1:
+            spec.update_prob_list(mixture)
 
     def _save(self) -> None:
         if self.save_to is not None:

@@ -2,17 +2,20 @@
 
 import dataclasses
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 import jax
 import numpy as np
 
 from zoo_bridge.core import Env
-from zoo_bridge.core.errors import InvalidArgumentError, whole_number
+from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, whole_number
+from zoo_bridge.core.wrapper import layers
+from zoo_bridge.policies import NormalizedPolicy
 from zoo_bridge.selfplay.matches import play_matches
 from zoo_bridge.selfplay.population import Population
 from zoo_bridge.selfplay.seating import Seating
-from zoo_bridge.selfplay.sides import OutcomeRule, TeamsLike, compare_returns, opposing_teams
+from zoo_bridge.selfplay.sides import OutcomeRule, TeamsLike, checked_rule, compare_returns, opposing_teams, require_bare
 from zoo_bridge.selfplay.snapshots import frozen_policy
 from zoo_bridge.selfplay.store.records import PolicySource
 from zoo_bridge.suites.registry import as_env
@@ -149,7 +152,13 @@ def evaluate(
     """
     game, policy = as_env(game).plain(), frozen_policy(policy)
     episodes = whole_number("episodes", episodes)
-    if not 0 < confidence < 1:
+    require_bare(game, "Pass the bare game, and the pool as opponents=")
+    if isinstance(policy, NormalizedPolicy) and any(hasattr(x, "normalizer") for x in layers(game)):
+        raise IncompatibleError(
+            "The policy carries its own observation statistics, so this game would normalise "
+            "twice. Pass the game without RunningNormalizeObservation."
+        )
+    if not (isinstance(confidence, Real) and 0 < confidence < 1):
         raise InvalidArgumentError(f"confidence must lie between 0 and 1, not {confidence!r}.")
     if opponents is None:
         teams, lineups = {"all": game.agents}, [{"policy": policy}]
@@ -159,13 +168,13 @@ def evaluate(
         seating = Seating(
             game, _as_pools(game, opponents, learner, teams), learner, teams, policies
         )
-        teams = seating.teams
+        teams, outcome = seating.teams, checked_rule(outcome, len(seating.teams))
         generator = np.random.default_rng(whole_number("seed", seed, minimum=0))
         seats, lineups, pairings, names = _line_up(seating, policy, episodes, generator)
     played = play_matches(game, lineups, pairings, seed=seed, teams=teams, max_steps=max_steps)
     outcomes = np.zeros(episodes)
     if opponents is not None:
-        outcomes = np.clip(np.array(jax.vmap(outcome)(played.returns, seats), float), -1, 1)
+        outcomes = np.clip(np.array(jax.vmap(outcome)(played.returns, seats.astype(np.int32)), float), -1, 1)
     returns = played.returns[np.arange(episodes), seats].astype(float)
     sides = np.array(list(teams), object)[seats]
     return Evaluation(returns, outcomes, played.lengths, sides, names, confidence)

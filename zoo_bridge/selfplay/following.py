@@ -1,12 +1,21 @@
 """Keeps a bank up to date with a live population."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from zoo_bridge.core.node import HostOnly, Node
 from zoo_bridge.selfplay.bank import Bank
 from zoo_bridge.selfplay.entry import Entry
 from zoo_bridge.selfplay.population import Population
 from zoo_bridge.selfplay.sides import Role
+
+
+class _History:
+    """What a view and all its refreshed forms share, since a caller may refresh any of them."""
+
+    def __init__(self) -> None:
+        self.newest: Bank | None = None
+        # Handed to callers who do not show their games, and so possibly still in play.
+        self.lent: dict[int, Entry] = {}
 
 
 class PoolView(Node):
@@ -16,9 +25,8 @@ class PoolView(Node):
 
     def __init__(self, pool: Population, role: Role) -> None:
         self.pool = pool
-        # What was handed to callers who do not show their games, and so may still be in play.
-        self._lent = HostOnly({})
-        self.bank, self._revision = self._read(role, None, ())
+        self._history = HostOnly(_History())
+        self.bank, self._revision = self._read(role, ())
 
     @property
     def outdated(self) -> bool:
@@ -31,20 +39,23 @@ class PoolView(Node):
         """
         if not self.outdated:
             return self
-        lent: dict[int, Entry] = self._lent.value
-        kept = [*self.bank.entries, *lent.values()]
+        history = self._history.value
+        kept = [*self.bank.entries, *history.newest.entries, *history.lent.values()]  # type: ignore[union-attr]
         if playing is not None:
-            kept = [entry for entry in kept if entry.serial in playing or entry.serial in pinned]
-        bank, revision = self._read(self.bank.role, self.bank, kept)
-        if playing is None:
-            lent.update({entry.serial: entry for entry in bank.entries})
+            return self.with_guests(e for e in kept if e.serial in playing or e.serial in pinned)
+        view = self.with_guests(kept)
+        history.lent.update({entry.serial: entry for entry in view.bank.entries})
+        return view
+
+    def with_guests(self, guests: Iterable[Entry]) -> "PoolView":
+        """The pool as it is now, and `guests`, which are never drawn unless they are members."""
+        bank, revision = self._read(self.bank.role, guests)
         return self.replace(bank=bank, _revision=revision)
 
-    def _read(
-        self, role: Role, previous: Bank | None, kept: Collection[Entry]
-    ) -> tuple[Bank, HostOnly]:
-        drawable = self.pool._drawable()
+    def _read(self, role: Role, guests: Iterable[Entry]) -> tuple[Bank, HostOnly]:
+        history, drawable = self._history.value, self.pool._drawable()
         mixture = {entry.serial: chance for entry, chance in drawable.items()}
-        entries = {entry.serial: entry for entry in (*kept, *drawable)}
-        bank = Bank(role, list(entries.values()), mixture, previous)
+        entries = {entry.serial: entry for entry in (*guests, *drawable)}
+        # Each bank extends the last one, so a group's index means the same in all of them.
+        bank = history.newest = Bank(role, list(entries.values()), mixture, history.newest)
         return bank, HostOnly(self.pool._revision())

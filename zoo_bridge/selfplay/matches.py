@@ -30,6 +30,7 @@ from zoo_bridge.selfplay.sides import (
     agent_rows,
     checked_teams,
     first_shapes,
+    require_bare,
     side_returns,
     unstacked,
 )
@@ -66,6 +67,7 @@ def play_matches(
         teams: The sides. Default: the game's own.
         max_steps: A game that lasts longer is an error, never a shortened result.
     """
+    require_bare(game, "Pass the game without OpponentWrapper")
     game = game.plain().refreshed()
     members = tuple(checked_teams(game, teams).values())
     first = first_shapes(game)[1]

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import Space
 from jax import Array
 
-from zoo_bridge.core import StatefulWrapper, TimeStep, WrapperState
+from zoo_bridge.core import Env, StatefulWrapper, TimeStep, WrapperState
 from zoo_bridge.core.batching import copy_index
 from zoo_bridge.core.env import Actions, State
 from zoo_bridge.core.errors import (
@@ -20,15 +20,19 @@ from zoo_bridge.core.errors import (
     whole_number,
 )
 from zoo_bridge.core.node import PyTree
+from zoo_bridge.core.wrapper import layers
 from zoo_bridge.selfplay.following import PoolView
 from zoo_bridge.selfplay.pins import UNPINNED, Pins
 from zoo_bridge.selfplay.population import Population
+from zoo_bridge.selfplay.resuming import readmitted, records_of, regrouped, renumbered
 from zoo_bridge.selfplay.seating import Seating
 from zoo_bridge.selfplay.sides import (
     OutcomeRule,
     TeamsLike,
+    checked_rule,
     compare_returns,
     first_shapes,
+    require_bare,
     side_index,
     side_returns,
     unstacked,
@@ -73,6 +77,7 @@ class OpponentWrapper(StatefulWrapper):
     ) -> None:
         super().__init__(as_env(game))
         plain = self.env.plain()
+        require_bare(plain, "Give one OpponentWrapper a population for each side")
         state, first = first_shapes(plain)
         if jax.eval_shape(plain.statistics, state):
             raise IncompatibleError(
@@ -84,8 +89,8 @@ class OpponentWrapper(StatefulWrapper):
         seating = self._seating = Seating(plain, opponents, learner, teams, policies)
         self._views = tuple(map(PoolView, seating.pools, seating.roles))
         self._pins = Pins(len(seating.chairs))
-        self._outcome = outcome
-        self._most_moves = whole_number("max_opponent_moves", max_opponent_moves)
+        self._outcome = checked_rule(outcome, len(seating.teams))
+        self._most_moves = whole_number("max_opponent_moves", max_opponent_moves, 1, 2**31 - 1)
         self.sides = tuple(seating.teams)
         self.populations: tuple[Population, ...] = tuple(seating.pools)
         own = seating.members[seating.seats[0]]
@@ -127,11 +132,8 @@ class OpponentWrapper(StatefulWrapper):
     def refreshed(self, state: State = None) -> Self:
         if not self.outdated:
             return self
-        # For each pool, the columns of the chairs that draw from it.
-        chairs = np.array([chair.pool for chair in self._seating.chairs])
         views = []
-        for index, view in enumerate(self._views):
-            mine = chairs == index
+        for view, mine in self._views_with_chairs():
             playing = None if state is None else _among(state.own.serials, mine)
             views.append(view.refreshed(playing, _among(self._pins.serials, mine)))
         pins = self._pins.resolved(self._chair_pools())
@@ -197,6 +199,50 @@ class OpponentWrapper(StatefulWrapper):
             f"as {self.sides[seat]}. Give the learner another seat with learner=."
         )
 
+    def _settings(self, state: WrapperState) -> dict[str, Any]:
+        in_use = np.concatenate([state.own.serials, self._pins.serials])
+        pools = [records_of(v.bank, _among(in_use, mine)) for v, mine in self._views_with_chairs()]
+        return {"env": self.env._settings(state.inner), "pools": pools, "pins": self._pins.saved()}
+
+    def _with_settings(self, settings: Any, state: WrapperState) -> tuple[Self, WrapperState]:
+        env, inner = self.env._with_settings(settings["env"], state.inner)
+        records, match = settings["pools"], state.own
+        if len(records) != len(self._views):
+            raise IncompatibleError(
+                f"The state was saved with {len(records)} populations, and this OpponentWrapper "
+                f"has {len(self._views)}. Build it as the saved one was built."
+            )
+        views, entries = zip(*map(readmitted, self._views, records), strict=True)
+        serials, pinned, memories = [], [], []
+        for index, (pool, _) in enumerate(self._seating.chairs):
+            old, found = match.serials[:, index], entries[pool]
+            serials.append(renumbered(old, found))
+            pinned.append(renumbered(settings["pins"]["table"][:, 1 + index], found))
+            memory = match.memories[index]
+            memories.append(regrouped(memory, old, records[pool], found, views[pool].bank))
+        pins = self._pins.restored(settings["pins"], np.stack(pinned, axis=1))
+        match = match._replace(serials=np.stack(serials, axis=1), memories=tuple(memories))
+        return self.replace(env=env, _views=views, _pins=pins), WrapperState(inner, match)
+
+    def _with_all_memories(self, match: Match) -> Match:
+        """`match`, of any batch shape, with a blank memory for each kind that is new to it."""
+
+        def blank(leaf: Any) -> Array:
+            return jnp.zeros((*match.turn.shape, *leaf.shape), leaf.dtype)
+
+        memories = []
+        for chair, kept in zip(self._seating.chairs, match.memories, strict=True):
+            agents = len(self._seating.members[chair.sides[0]])
+            shapes = self._views[chair.pool].bank.memory_shapes(agents)
+            new = {group: shapes[group] for group in shapes.keys() - kept.keys()}
+            memories.append({**kept, **jax.tree.map(blank, new)})
+        return match._replace(memories=tuple(memories))
+
+    def _views_with_chairs(self) -> list[tuple[PoolView, np.ndarray]]:
+        """Each pool's view, with a flag for each chair that draws from it."""
+        pools = np.array([chair.pool for chair in self._seating.chairs])
+        return [(view, pools == index) for index, view in enumerate(self._views)]
+
     def _table(self) -> Table:
         banks = [self._views[chair.pool].bank for chair in self._seating.chairs]
         return Table(self.env, self._seating, banks, self._outcome, self._most_moves)
@@ -255,6 +301,25 @@ class OpponentWrapper(StatefulWrapper):
             info={**last.info, "seat": table.seat(match), "match": results},
             agent_info=own(last.agent_info),
         )
+
+
+def carried_over(env: Env, state: State) -> State:
+    """`state` with the tree that the steps of a refreshed `env` return, as `lax.scan` needs it.
+
+    The tree grows when a pool gets its first recurrent policy of some architecture.
+    """
+    for layer in layers(env):
+        if isinstance(layer, OpponentWrapper):
+            return jax.tree.map(
+                lambda part, own=layer: own._with_all_memories(part) if _is_match(part) else part,
+                state,
+                is_leaf=_is_match,
+            )
+    return state
+
+
+def _is_match(part: Any) -> bool:
+    return isinstance(part, Match)
 
 
 def _among(serials: Any, columns: np.ndarray) -> set[int]:

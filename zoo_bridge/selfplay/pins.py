@@ -1,14 +1,16 @@
 """Opponents and seats that the user has fixed for some copies."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from zoo_bridge.core.errors import whole_number
+from zoo_bridge.core.errors import InvalidArgumentError, whole_number
 from zoo_bridge.core.node import HostOnly, Node
+from zoo_bridge.runner.runner import MAX_COPIES
 from zoo_bridge.selfplay.groups import doubled_until
 from zoo_bridge.selfplay.population import Population
 
@@ -42,12 +44,23 @@ class Pins(Node):
         wishes: dict[int | None, _Pin] = {None: pin}
         old = np.full_like(self.table, UNPINNED)
         if copies is not None:
-            indices = [whole_number("A copy's index", copy, minimum=0) for copy in copies]
+            if not isinstance(copies, Iterable):
+                raise InvalidArgumentError(f"copies must be a list of indices, not {copies!r}.")
+            indices = [whole_number("A copy's index", copy, 0, MAX_COPIES - 1) for copy in copies]
             wishes = {**self._wishes.value, **dict.fromkeys(indices, pin)}
             old = np.asarray(self.table)
         rows = doubled_until(len(old), max(copy or 0 for copy in (None, *wishes)) + 2)
         table = np.pad(old, ((0, rows - len(old)), (0, 0)), mode="edge")
         return self.replace(_wishes=HostOnly(wishes), table=table).resolved(pools)
+
+    def saved(self) -> dict[str, Any]:
+        """The pins in builtins and NumPy."""
+        return {"wishes": dict(self._wishes.value), "table": np.array(self.table)}
+
+    def restored(self, saved: dict[str, Any], serials: np.ndarray) -> "Pins":
+        """What `saved` gave, with the `serials` that its opponents have now."""
+        table = jax.device_put(np.column_stack([saved["table"][:, 0], serials]))
+        return self.replace(_wishes=HostOnly(dict(saved["wishes"])), table=table)
 
     def resolved(self, pools: Sequence[Population]) -> "Pins":
         """With each id's current serial. An id that has left its pool keeps its last one."""

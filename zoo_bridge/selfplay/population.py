@@ -1,10 +1,13 @@
 """`Population`: named policies for one side of a game, and the live spec that mixes them."""
 
+import itertools
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import cloudpickle
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from zoo_bridge.core.errors import (
@@ -13,9 +16,10 @@ from zoo_bridge.core.errors import (
     unknown_id,
     whole_number,
 )
-from zoo_bridge.policies import Policy
+from zoo_bridge.policies import HostPolicy, Policy
+from zoo_bridge.policies.simple import is_key, own_copy
 from zoo_bridge.selfplay.entry import Entry
-from zoo_bridge.selfplay.saving import note_folder, policy_for_spec, spec_for, storable_meta_data
+from zoo_bridge.selfplay.saving import note_folder, policy_for_spec, spec_for, storable_meta_data, storable_tags
 from zoo_bridge.selfplay.sides import Role, TeamsLike, checked_teams, first_shapes
 from zoo_bridge.selfplay.snapshots import frozen_policy
 from zoo_bridge.selfplay.spec import StrategySpec, mixture_of, validate_meta_data
@@ -85,6 +89,7 @@ class Population:
             for serial, one in enumerate(stored.entries)
         }
         self._next_serial = len(self._entries)
+        self._indexed: tuple[tuple[str, ...], frozenset[str]] = (), frozenset()
         self._changes = 0
         self._removed: list[str] = []
         self._saved = {entry.uid for entry in stored.entries}
@@ -112,6 +117,16 @@ class Population:
         Weights come from `policies`, a mapping or a function of the id, else from the spec's
         `load_from_checkpoint`; never from an untrained `gen_policy()`.
         """
+        pool = cls._following(spec, game, policies, side, teams)
+        if getattr(spec, "_pool", None) is None:
+            pool._adopt(spec)
+        return pool
+
+    @classmethod
+    def _following(
+        cls, spec: Any, game: Any, policies: PolicySource, side: str | None, teams: TeamsLike | None
+    ) -> "Population":
+        """A pool for a spec that does not learn of it, and so does not keep its weights."""
         if not all(hasattr(spec, name) for name in ("id", "policy_ids", "meta_data")):
             raise InvalidArgumentError(f"Expected a Population or a StrategySpec, not {spec!r}.")
         if not (policies is None or isinstance(policies, Mapping) or callable(policies)):
@@ -123,8 +138,6 @@ class Population:
         pool.spec, pool._source = spec, policies
         for policy_id in spec.policy_ids:
             pool._fetch(policy_id)
-        if getattr(spec, "_pool", None) is None:
-            pool._adopt(spec)
         return pool
 
     @classmethod
@@ -208,14 +221,16 @@ class Population:
             tags: JSON data to keep with it.
         """
         validate_meta_data([policy_id], {**self.spec.meta_data, "prob_list": None})
-        old = self._entries.get(policy_id)
+        listed = policy_id in self.spec.policy_ids
+        old = self._entries.get(policy_id) if listed else None
         if old is not None and not replace:
             raise InvalidArgumentError(
                 f"The pool already holds {policy_id!r}. Choose another id, or pass replace=True."
             )
+        tags = storable_tags(tags)
         entry = self._entry(policy_id, policy)
-        entry.pinned, entry.tags = pinned or (old is not None and old.pinned), dict(tags or {})
-        if policy_id not in self.spec.policy_ids:
+        entry.pinned, entry.tags = pinned or (old is not None and old.pinned), tags
+        if not listed:
             evicted = self._to_evict()
             self.spec.register_policy_id(policy_id)
             if len(self.spec.policy_ids) == 1 and self.spec.meta_data.get("prob_list") is not None:
@@ -258,7 +273,10 @@ class Population:
         return self.entry(policy_id).policy
 
     def __contains__(self, policy_id: object) -> bool:
-        return policy_id in self.spec.policy_ids
+        ids = self.ids
+        if self._indexed[0] is not ids:
+            self._indexed = ids, frozenset(ids)
+        return isinstance(policy_id, str) and policy_id in self._indexed[1]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.ids)
@@ -295,21 +313,48 @@ class Population:
 
     def _entry(self, policy_id: str, source: Any) -> Entry:
         policy = frozen_policy(source).fitted(self.observation_space, self.action_space)
-        entry = Entry(policy_id, policy, self._next_serial)
-        if any(leaf.dtype.kind == "f" and np.isnan(leaf).any() for leaf in entry.weights):
+        if not isinstance(policy, HostPolicy):
+            if any(map(is_key, jax.tree.leaves(policy))):
+                raise InvalidArgumentError(
+                    f"The weights or memory of {policy_id!r} hold a JAX key, which a pool cannot "
+                    "stack. Keep jax.random.key_data(key), or use the key that each step is given."
+                )
+            policy = jax.tree.map(own_copy, policy)
+        entry = Entry(policy_id, policy, self._new_serial())
+        if any(jnp.issubdtype(w.dtype, jnp.inexact) and np.isnan(w).any() for w in entry.weights):
             raise InvalidArgumentError(
                 f"The weights of {policy_id!r} hold NaN, so its training has diverged. "
                 "Add an earlier checkpoint instead."
             )
-        if self._role is not None and entry.architecture not in self._fitting:
-            self._role.require_fit(policy_id, policy)
+        if entry.architecture not in self._fitting:
+            self._require_fit(entry)
             self._fitting.add(entry.architecture)
         return entry
+
+    def _require_fit(self, entry: Entry) -> None:
+        if self._role is not None:
+            self._role.require_fit(entry.id, entry.policy)
+            return
+        # Loaded without its game, the pool does not know whether there are masks. Either will do.
+        try:
+            Role(self.observation_space, self.action_space, False).require_fit(entry.id, entry.policy)
+        except IncompatibleError:
+            Role(self.observation_space, self.action_space, True).require_fit(entry.id, entry.policy)
+
+    def _new_serial(self) -> int:
+        self._next_serial += 1
+        return self._next_serial - 1
+
+    def _make_newest(self, policy_id: str) -> None:
+        """Move a policy to the end of the order, with its probability."""
+        index = self.ids.index(policy_id)
+        if (listed := self.spec.meta_data.get("prob_list")) is not None:
+            self.spec.meta_data["prob_list"] = [*listed[:index], *listed[index + 1 :], listed[index]]
+        self.spec.policy_ids = (*self.ids[:index], *self.ids[index + 1 :], policy_id)
 
     def _hold(self, entry: Entry) -> None:
         self._drop(entry.id)
         self._entries[entry.id] = entry
-        self._next_serial = entry.serial + 1
 
     def _drop(self, policy_id: str) -> None:
         old = self._entries.pop(policy_id, None)
@@ -324,13 +369,14 @@ class Population:
                 f"A pool holds at most {MAX_POLICIES} policies. Set max_size."
             )
         excess = 0 if self.max_size is None else max(0, len(self) + 1 - self.max_size)
-        loose = [name for name in self if not getattr(self._entries.get(name), "pinned", False)]
+        unpinned = (name for name in self if not getattr(self._entries.get(name), "pinned", False))
+        loose = list(itertools.islice(unpinned, excess))
         if len(loose) < excess:
             raise InvalidArgumentError(
                 f"The pool is at its max_size of {self.max_size} and its policies are pinned. "
                 "Remove one, or raise max_size."
             )
-        return loose[:excess]
+        return loose
 
     def _fetch(self, policy_id: str) -> None:
         found = policy_for_spec(self.spec, policy_id, self._source)

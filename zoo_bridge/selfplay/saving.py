@@ -11,6 +11,7 @@ from zoo_bridge.core.errors import InvalidArgumentError
 from zoo_bridge.policies import RandomPolicy
 from zoo_bridge.selfplay.spec import StrategySpec
 from zoo_bridge.selfplay.store import StoredPool
+from zoo_bridge.selfplay.store.documents import encode_document
 from zoo_bridge.selfplay.store.records import PolicySource
 
 # Made anew on loading: code, spaces and a path do not belong in a manifest.
@@ -55,6 +56,13 @@ def storable_meta_data(spec: Any) -> dict[str, Any]:
 
     recipe = storable(spec.meta_data["kwargs"] or {}, _SPACES)
     return storable({**spec.meta_data, "kwargs": recipe}, _NOT_STORED)
+
+
+def storable_tags(tags: Any) -> dict[str, Any]:
+    """A copy of `tags` as a folder would give it back. What it could not hold is refused now."""
+    if not isinstance(tags, Mapping | None):
+        raise InvalidArgumentError(f"tags must be a dict of JSON data, not {tags!r}.")
+    return json.loads(encode_document("policy's tag", 1, {"tags": tags or {}}))["tags"]
 
 
 def note_folder(spec: Any, folder: str | os.PathLike[str]) -> None:

@@ -22,7 +22,7 @@ def _live_pools(opponents: Any) -> Any:
     if isinstance(opponents, Mapping):
         return {side: _live_pools(source) for side, source in opponents.items()}
     pool = getattr(opponents, "_pool", None)
-    return opponents if pool is None or pool._source is not None else pool
+    return opponents if pool is None else pool
 
 
 class Seating:
@@ -131,7 +131,7 @@ class Seating:
 
     def _pool(self, game: Env, source: Any, side: str, policies: PolicySource) -> Population:
         if not isinstance(source, Population):
-            pool = Population.from_spec(source, game, policies, side=side, teams=self.teams)
+            pool = Population._following(source, game, policies, side, self.teams)
             pool.side = None  # a spec plays wherever it fits
             return pool
         if policies is not None:

@@ -19,7 +19,9 @@ from zoo_bridge.core.errors import (
 from zoo_bridge.core.masks import component_sizes, flat_mask
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import device_dtype, map_space, placeholder
+from zoo_bridge.core.wrapper import layers
 from zoo_bridge.policies import HostPolicy, Policy
+from zoo_bridge.policies.sb3.training import has_opponents
 
 Teams = Mapping[str, tuple[str, ...]]
 TeamsLike = Mapping[str, Iterable[str]] | Sequence[Iterable[str]]
@@ -31,8 +33,12 @@ def checked_teams(game: Env, teams: TeamsLike | None) -> dict[str, tuple[str, ..
     if teams is None:
         teams = game.teams
     groups = teams.values() if isinstance(teams, Mapping) else teams
-    members = [(group,) if isinstance(group, str) else tuple(group) for group in groups]
-    if not all(members) or sorted(sum(members, ())) != sorted(game.agents):
+    try:
+        members = [(group,) if isinstance(group, str) else tuple(group) for group in groups]
+        valid = all(members) and sorted(sum(members, ())) == sorted(game.agents)
+    except TypeError:
+        valid = False
+    if not valid:
         raise InvalidArgumentError(
             f"teams must put each of {list(game.agents)} on exactly one side, not {teams!r}."
         )
@@ -148,6 +154,25 @@ def agent_rows(game: Env, agents: Sequence[str]) -> np.ndarray:
 def side_returns(game: Env, teams: Teams, returns: Array) -> Array:
     """Each side's mean of its agents' returns."""
     return jnp.stack([returns[agent_rows(game, side)].mean() for side in teams.values()])
+
+
+def checked_rule(rule: OutcomeRule, sides: int) -> OutcomeRule:
+    """`rule`, if it turns the returns of so many sides into one number."""
+    expected = "outcome must be a JAX function of (returns, seat) that gives one number"
+    returns, seat = jax.ShapeDtypeStruct((sides,), np.float32), jax.ShapeDtypeStruct((), np.int32)
+    try:
+        result = jax.eval_shape(lambda *given: jnp.asarray(rule(*given)), returns, seat)
+    except Exception as error:
+        raise InvalidArgumentError(f"{expected}, but {rule!r} fails: {error}") from error
+    if result.shape:
+        raise InvalidArgumentError(f"{expected}, but {rule!r} gives the shape {result.shape}.")
+    return rule
+
+
+def require_bare(game: Env, remedy: str) -> None:
+    """Refuse a stack that has opponents of its own."""
+    if any(map(has_opponents, layers(game))):
+        raise IncompatibleError(f"{game!r} already has opponents. {remedy}.")
 
 
 def compare_returns(returns: Array, seat: Array) -> Array:

@@ -1,73 +1,55 @@
 """Copies a learner so that, as an opponent, it sees the game as it did in training."""
 
-import itertools
+import inspect
+from collections.abc import Iterator
 from typing import Any
 
-from zoo_bridge.adapters.base import Adapter
-from zoo_bridge.core import Env, Wrapper
+import gymnasium
+
 from zoo_bridge.core.errors import IncompatibleError
 from zoo_bridge.core.wrapper import layers
-from zoo_bridge.policies import NormalizedPolicy, Policy, as_policy
+from zoo_bridge.policies import Policy, as_policy
+from zoo_bridge.policies.sb3.training import has_opponents, outside_wrappers, training_adapter
 
-# SB3's wrappers that change nothing a policy sees, or whose change `from_sb3` repeats.
-_UNDERSTOOD = {"VecCheckNan", "VecMonitor", "VecNormalize", "VecTransposeImage", "VecVideoRecorder"}
-
-
-def training_adapter(model: Any) -> Adapter | None:
-    """The adapter that an SB3 model trains on, if it trains on one."""
-    venv = model.get_env() if hasattr(model, "get_env") else None
-    adapter = getattr(venv, "unwrapped", None)
-    # SB3 puts a Gymnasium environment into a DummyVecEnv of its own.
-    for env in getattr(adapter, "envs", [])[:1]:
-        adapter = env.unwrapped
-    return adapter if isinstance(adapter, Adapter) else None
+# SB3's and Gymnasium's wrappers that change nothing a policy sees, or that `from_sb3` repeats.
+_UNDERSTOOD = {
+    *("VecCheckNan", "VecMonitor", "VecNormalize", "VecTransposeImage", "VecVideoRecorder"),
+    *("ActionMasker", "Monitor", "OrderEnforcing", "PassiveEnvChecker", "TimeLimit"),
+    *("ClipReward", "NormalizeReward", "TransformReward", "RecordEpisodeStatistics", "RecordVideo"),
+}
 
 
 def frozen_policy(source: Any) -> Policy:
-    """`as_policy(source)`, with the running normalisation that a live model trains under."""
-    adapter = training_adapter(source)
-    if adapter is None:
-        return as_policy(source)
-    if (refusal := unseen_wrapper(source)) is not None:
-        raise refusal
-    policy = as_policy(source)
-    running, _ = _outside_wrappers(adapter)
-    if running is None:
-        return policy
-    return NormalizedPolicy(policy, running.normalizer(adapter.get_statistics(), running.agents[0]))
+    """`as_policy(source)`, unless it is a model that would see something else as an opponent."""
+    require_same_view(source)
+    return as_policy(source)
 
 
-def unseen_wrapper(model: Any) -> IncompatibleError | None:
-    """The refusal for a model that trains through a wrapper which its opponents do not get."""
+def require_same_view(model: Any) -> None:
+    """Refuse a model that trains through a wrapper which its opponents do not get."""
     adapter = training_adapter(model)
-    if adapter is None or not any(map(_has_opponents, layers(adapter.game))):
-        return None
-    for name in _outside_wrappers(adapter)[1] + _foreign_wrappers(model.get_env()):
-        return IncompatibleError(
-            f"This model sees or acts through {name}, which stands outside OpponentWrapper, so as "
-            "an opponent it would get something else. Put observation and action wrappers inside: "
-            "OpponentWrapper(wrapper(game), pool). If it changes neither, set "
-            "changes_play = False on it."
+    if adapter is None or not any(map(has_opponents, layers(adapter.game))):
+        return
+    foreign = filter(_changes_play, _foreign_wrappers(model.get_env()))
+    for wrapper in (*outside_wrappers(adapter.game)[1], *foreign):
+        raise IncompatibleError(
+            f"This model sees or acts through {type(wrapper).__name__}, which stands outside "
+            "OpponentWrapper, so as an opponent it would get something else. Put observation and "
+            "action wrappers inside: OpponentWrapper(wrapper(game), pool). If it changes neither, "
+            "set changes_play = False on it."
         )
-    return None
 
 
-def _has_opponents(layer: Env) -> bool:
-    return hasattr(layer, "populations")
-
-
-def _outside_wrappers(adapter: Adapter) -> tuple[Any, list[str]]:
-    """Of the wrappers that change play outside the opponents: the normaliser, and the others."""
-    outside = itertools.takewhile(lambda layer: not _has_opponents(layer), layers(adapter.game))
-    changing = [layer for layer in outside if isinstance(layer, Wrapper) and layer.changes_play]
-    running = changing.pop(0) if changing and hasattr(changing[0], "normalizer") else None
-    return running, [type(layer).__name__ for layer in changing]
-
-
-def _foreign_wrappers(venv: Any) -> list[str]:
-    names = []
+def _foreign_wrappers(venv: Any) -> Iterator[Any]:
     while "venv" in vars(venv):
-        if type(venv).__name__ not in _UNDERSTOOD and getattr(type(venv), "changes_play", True):
-            names.append(type(venv).__name__)
+        yield venv
         venv = venv.venv
-    return names
+    for env in getattr(venv, "envs", [])[:1]:
+        while isinstance(env, gymnasium.Wrapper):
+            yield env
+            env = env.env
+
+
+def _changes_play(wrapper: Any) -> bool:
+    # SB3's wrappers would answer a plain getattr with what an inner one says.
+    return inspect.getattr_static(wrapper, "changes_play", type(wrapper).__name__ not in _UNDERSTOOD)

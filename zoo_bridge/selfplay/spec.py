@@ -1,5 +1,6 @@
 """`StrategySpec`: a mixed strategy over named policies, with the members that MALib's has."""
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,10 @@ def validate_meta_data(policy_ids: Sequence[str], meta_data: Mapping[str, Any]) 
         raise InvalidArgumentError(f"meta_data must be a dict, not {meta_data!r}.")
     if missing := [key for key in _REQUIRED_KEYS if key not in meta_data]:
         raise InvalidArgumentError(f"meta_data lacks {missing}. It needs {list(_REQUIRED_KEYS)}.")
+    if not isinstance(meta_data["kwargs"], Mapping | None):
+        raise InvalidArgumentError(
+            f'meta_data["kwargs"] must be a dict, not {meta_data["kwargs"]!r}.'
+        )
     seen = set()
     for policy_id in policy_ids:
         if not isinstance(policy_id, str):
@@ -75,6 +80,18 @@ def mixture_of(spec: Any) -> np.ndarray:
     return numbers / numbers.sum()
 
 
+def as_generator(source: Any) -> np.random.Generator:
+    """A NumPy generator as it is, or one that a JAX key seeds."""
+    if isinstance(source, np.random.Generator):
+        return source
+    try:
+        return np.random.default_rng(np.asarray(jax.random.key_data(source)).ravel())
+    except TypeError as error:
+        raise InvalidArgumentError(
+            f"Expected a NumPy generator or a JAX key, not {source!r}."
+        ) from error
+
+
 class StrategySpec:
     """A mixed strategy over named policies, and the recipe to build one. It holds no weights.
 
@@ -110,11 +127,11 @@ class StrategySpec:
 
     def register_policy_id(self, policy_id: str) -> None:
         """Append an id. If there is a `prob_list`, the newcomer gets probability 0."""
-        policy_ids = (*self.policy_ids, policy_id)
-        validate_meta_data(policy_ids, {**self.meta_data, "prob_list": None})
+        namesakes = [policy_id] * (1 + self.policy_ids.count(policy_id))
+        validate_meta_data(namesakes, {**self.meta_data, "prob_list": None})
         if (listed := self.meta_data.get("prob_list")) is not None:
             self.meta_data["prob_list"] = [*listed, 0.0]
-        self.policy_ids = policy_ids
+        self.policy_ids = (*self.policy_ids, policy_id)
 
     def update_prob_list(self, policy_probs: Mapping[str, float]) -> None:
         """Set some or all probabilities. The result must sum to 1, or nothing changes."""
@@ -136,15 +153,13 @@ class StrategySpec:
         mixture = mixture_of(self)
         if rng is None:
             rng = np.random
-        elif isinstance(rng, jax.Array):
-            rng = np.random.default_rng(np.asarray(jax.random.key_data(rng)).ravel())
-        elif not isinstance(rng, np.random.Generator | np.random.RandomState):
-            raise InvalidArgumentError(f"sample takes a NumPy generator or a JAX key, not {rng!r}.")
+        elif not isinstance(rng, np.random.RandomState):
+            rng = as_generator(rng)
         return self.policy_ids[rng.choice(len(mixture), p=mixture)]
 
     def gen_policy(self, device: Any = None) -> Any:
         """A new, untrained policy from the recipe in `meta_data`."""
-        recipe = self.meta_data["kwargs"]
+        recipe = self.meta_data["kwargs"] or {}
         if missing := [key for key in ("observation_space", "action_space") if key not in recipe]:
             raise InvalidArgumentError(f'gen_policy needs {missing} in meta_data["kwargs"].')
         return self.meta_data["policy_cls"](
@@ -152,7 +167,7 @@ class StrategySpec:
             action_space=recipe["action_space"],
             model_config=recipe.get("model_config", {}),
             custom_config={
-                **(recipe.get("custom_config") or {}),
+                **copy.deepcopy(recipe.get("custom_config") or {}),
                 "use_cuda": "cuda" in str(device),
             },
             **(recipe.get("kwargs") or {}),

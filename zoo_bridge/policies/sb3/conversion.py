@@ -13,8 +13,10 @@ from zoo_bridge.core.errors import (
     import_extra,
 )
 from zoo_bridge.policies.base import Policy
+from zoo_bridge.policies.normalized import NormalizedPolicy
 from zoo_bridge.policies.sb3.architecture import UntranslatableError
 from zoo_bridge.policies.sb3.hosted import HostedSB3Policy
+from zoo_bridge.policies.sb3.training import running_normalizer
 from zoo_bridge.policies.sb3.translation import translate
 
 
@@ -26,6 +28,8 @@ def from_sb3(
     trust: bool = False,
 ) -> Policy:
     """A frozen copy of an SB3 policy that runs in JAX, or on the host if it has custom parts.
+
+    A live model that trains under `RunningNormalizeObservation` takes a copy of its moments along.
 
     Args:
         model_or_zip_path: A model, its `policy`, or the path of its `.zip`.
@@ -52,7 +56,9 @@ def from_sb3(
         vec_normalize = model.get_vec_normalize_env()
     statistics = _statistics(vec_normalize, trust, _was_normalized(vars(model)))
     rate = float(getattr(model, "exploration_rate", 0.0))
-    return _from_live(model.policy, rate, statistics, deterministic)
+    policy = _from_live(model.policy, rate, statistics, deterministic)
+    normalizer = running_normalizer(model)
+    return policy if normalizer is None else NormalizedPolicy(policy, normalizer)
 
 
 def is_sb3(candidate: object) -> bool:

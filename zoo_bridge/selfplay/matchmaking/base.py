@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
-import jax
 import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
@@ -12,6 +11,7 @@ from numpy.typing import ArrayLike
 from zoo_bridge.core.errors import InvalidArgumentError
 from zoo_bridge.policies.policy_info import PerArmPolicyInfo, PolicyInfo
 from zoo_bridge.selfplay.matchmaking.results import Results
+from zoo_bridge.selfplay.spec import as_generator
 
 
 class Spec(Protocol):
@@ -77,7 +77,7 @@ class Matchmaker(ABC):
         self, spec: Spec, key: Array | np.random.Generator
     ) -> tuple[str, PolicyInfo | PerArmPolicyInfo]:
         """One opponent drawn from `mixture(spec)`, and a report with its log-probability."""
-        generator = _generator(key)
+        generator = as_generator(key)
         probabilities = np.array(list(self.mixture(spec).values()))
         index, info = self._draw(probabilities, generator)
         return spec.policy_ids[index], info
@@ -127,14 +127,3 @@ def in_range(name: str, value: Any, low: float, high: float = np.inf) -> float:
         return float(value)
     bounds = f"of at least {low}" if high == np.inf else f"from {low} to {high}"
     raise InvalidArgumentError(f"{name} must be a finite number {bounds}, not {value!r}.")
-
-
-def _generator(key: Array | np.random.Generator) -> np.random.Generator:
-    if isinstance(key, np.random.Generator):
-        return key
-    try:
-        return np.random.default_rng(np.asarray(jax.random.key_data(key)).ravel())
-    except TypeError as error:
-        raise InvalidArgumentError(
-            f"choose takes a JAX key or a NumPy generator, not {key!r}."
-        ) from error

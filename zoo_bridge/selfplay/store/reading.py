@@ -1,6 +1,7 @@
 """Loading a pool. It takes no lock and writes nothing, so a read-only folder will do."""
 
 import dataclasses
+import functools
 import os
 import warnings
 from collections.abc import Mapping
@@ -23,6 +24,8 @@ from zoo_bridge.selfplay.store.records import PolicySource, StoredEntry, StoredP
 from zoo_bridge.selfplay.store.weights import decode_weights, read_weight_file
 
 _ATTEMPTS = 200
+# A spec reads its policies one by one, which must not parse the whole manifest for each.
+_decode_once = functools.lru_cache(maxsize=1)(decode_manifest)
 
 
 class _DamagedError(StorageError):
@@ -74,7 +77,7 @@ def _read_one_save(folder: Path, only: str | None) -> tuple[StoredPool, dict[str
     data = read_limited(path, MAX_DOCUMENT_BYTES)
     files: dict[str, Any] = {}
     for _ in range(_ATTEMPTS):
-        pool = decode_manifest(data, str(path))
+        pool = (decode_manifest if only is None else _decode_once)(data, str(path))
         wanted = {e.policy.checksum for e in pool.entries if only in (None, e.id)} - {None}
         files = {checksum: files[checksum] for checksum in wanted & files.keys()}
         errors = {}

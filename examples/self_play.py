@@ -1,0 +1,70 @@
+"""Trains MaskablePPO on a board game against snapshots of itself, starting from random play.
+
+python examples/self_play.py --game pgx/connect_four
+"""
+
+import argparse
+
+import torch
+from sb3_contrib import MaskablePPO
+
+import zoo_bridge as zb
+from zoo_bridge.policies import RandomPolicy, from_sb3
+from zoo_bridge.selfplay import OpponentWrapper, Population, SelfPlayCallback, evaluate
+
+SNAPSHOTS = 20
+
+
+def make_learner(venv, seed):
+    """Large batches and few epochs: games are cheap here, and gradient steps are not."""
+    return MaskablePPO(
+        "MlpPolicy",
+        venv,
+        n_steps=16,
+        batch_size=4 * venv.num_envs,
+        n_epochs=2,
+        learning_rate=lambda remaining: 4e-3 * min(1, 2 * remaining),
+        gamma=0.99,
+        gae_lambda=0.8,
+        # Snapshots that keep some randomness lead the learner into more positions.
+        ent_coef=0.05,
+        policy_kwargs={"net_arch": {"pi": [128, 128], "vf": [64, 64]}, "activation_fn": torch.nn.ReLU},
+        seed=seed,
+        device="cpu",
+    )
+
+
+def train(game, steps, seed, copies=256, save_to=None):
+    """The trained model, and the pool that it grew."""
+    pool = Population(game)
+    pool.add("random", RandomPolicy(), pinned=True)
+    venv = zb.to_sb3(OpponentWrapper(game, pool), num_envs=copies)
+    callback = SelfPlayCallback(pool, every=max(1, steps // SNAPSHOTS), save_to=save_to)
+    return make_learner(venv, seed).learn(steps, callback=callback), pool
+
+
+def snapshot_after(pool, timesteps):
+    """The id of the first snapshot that had trained for so long."""
+    return next(name for name in pool if pool.entry(name).tags.get("timesteps", -1) >= timesteps)
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--game", default="pgx/tic_tac_toe")
+    parser.add_argument("--steps", type=int, default=1_200_000)
+    parser.add_argument("--copies", type=int, default=256)
+    parser.add_argument("--episodes", type=int, default=10_000, help="for each evaluation")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--save-to", help="a folder for the pool")
+    options = parser.parse_args(arguments)
+    torch.set_num_threads(1)  # more threads only slow networks this small
+
+    game = zb.make(options.game)
+    model, pool = train(game, options.steps, options.seed, options.copies, options.save_to)
+    greedy = from_sb3(model, deterministic=True)
+    for name in ("random", snapshot_after(pool, options.steps // 10)):
+        print(f"Greedy play against {name}: {evaluate(game, greedy, pool[name], options.episodes)}")
+
+
+if __name__ == "__main__":
+    main()

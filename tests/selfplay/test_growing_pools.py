@@ -1,0 +1,108 @@
+"""Pools of many policies and many kinds, and pools that change under running games."""
+
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tests.selfplay.bids import Bids, constant, counter, pool_of, reactive
+from tests.selfplay.episodes import Recorder, assert_replays
+from tests.support.compiles import counting_compiles
+from zoo_bridge.policies import JaxPolicy
+from zoo_bridge.selfplay import OpponentWrapper
+
+GAME = Bids(steps=6)
+AT_ONCE = Bids(steps=3, at_once=True)
+
+
+def test_each_copy_gets_its_own_policys_moves_at_any_pool_size_with_few_compiles():
+    pool = pool_of(AT_ONCE, first=reactive(1000))
+    recorder = Recorder(OpponentWrapper(AT_ONCE, pool), copies=37)
+    snapshots = [reactive(seed) for seed in range(200)]
+    episodes = recorder.play(3)
+    with counting_compiles() as compiles:
+        for index, policy in enumerate(snapshots):
+            pool.add(str(index), policy)
+            finished = recorder.play(1)
+            if index in (5, 23, 62, 65, 128, 197):
+                episodes += finished
+    assert compiles.count <= 4, compiles.names
+    assert len(episodes) == 7 * 37
+    assert len({episode.opponent for episode in episodes}) > 60
+    for episode in episodes:
+        assert_replays(AT_ONCE, episode, [pool[episode.opponent]])
+
+
+def test_a_capped_pool_reuses_its_slots_and_never_compiles_again():
+    pool = pool_of(AT_ONCE, max_size=2, first=constant(0))
+    recorder = Recorder(OpponentWrapper(AT_ONCE, pool), copies=8)
+    policies = [constant(bid) for bid in range(13)]
+    recorder.play(3)
+    with counting_compiles() as compiles:
+        for index in range(150):
+            pool.add(f"{index} bids {index % 13}", policies[index % 13])
+            for episode in recorder.play(1):
+                bid = 0 if episode.opponent == "first" else int(episode.opponent.split()[-1])
+                assert episode.opposing_moves == [bid] * 3
+    assert compiles.names == []
+
+
+def test_running_games_carry_on_through_a_new_architecture_and_a_new_kind_of_memory():
+    def two_bids(_, memory, observation, mask, key):
+        return {"queue": memory["queue"][::-1]}, memory["queue"][0]
+
+    pool = pool_of(GAME, counting=counter(2, 3))
+    recorder = Recorder(OpponentWrapper(GAME, pool), copies=12)
+    recorder.play(1)
+    pool.add("reactive", reactive(0))
+    pool.add("swapping", JaxPolicy(two_bids, memory={"queue": np.array([4, 9], np.int32)}))
+    running = recorder.play(2)
+    assert [(e.opponent, *e.opposing_moves) for e in running] == [("counting", 2, 5, 8)] * 12
+    later = recorder.play(9)
+    assert {episode.opponent for episode in later} == set(pool.ids)
+    for episode in later:
+        assert_replays(GAME, episode, [pool[episode.opponent]])
+
+
+def test_a_pickle_carries_on_mid_episode_and_follows_its_own_pool():
+    counting = JaxPolicy(lambda _, memory, *seen: (memory + 1, memory), memory=np.int32(3))
+    pool = pool_of(GAME, gone=counter(7), counting=counting)
+    original = Recorder(OpponentWrapper(GAME, pool), copies=8)
+    original.play(1)
+    pool.remove("gone")
+    original.play(1)
+    clone = pickle.loads(pickle.dumps(original))
+    for own_pool in (pool, clone.venv.game.populations[0]):
+        own_pool.add("new", counter(1))
+    expected, found = original.play(7), clone.play(7)
+    assert {episode.opponent for episode in expected} == {"gone", "counting", "new"}
+    assert [(e.opponent, e.rewards, e.opposing_moves) for e in found] == [
+        (e.opponent, e.rewards, e.opposing_moves) for e in expected
+    ]
+
+
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_memory_grows_with_pool_plus_copies_and_not_with_their_product(recurrent):
+    def bid(weights, observation, mask, key):
+        return (jnp.tanh(jnp.resize(observation, 256) @ weights) @ weights[:, :13]).argmax()
+
+    def remembering(weights, memory, *seen):
+        return memory + 1, bid(weights, *seen)
+
+    weights = np.ones((256, 256), np.float32)
+    policy = JaxPolicy(remembering, weights, memory=0) if recurrent else JaxPolicy(bid, weights)
+    env = OpponentWrapper(GAME, pool_of(GAME, **{str(index): policy for index in range(64)}))
+    copies = 2048
+
+    def step_and_restart(env, state, key):
+        return env.restart(env.step(state, {"agent_0": jnp.int32(0)}, key)[0], key)
+
+    keys = jax.ShapeDtypeStruct((copies, 2), np.uint32)
+    state, _ = jax.eval_shape(jax.vmap(env.reset), keys)
+    program = jax.jit(jax.vmap(step_and_restart, (None, 0, 0))).lower(env, state, keys).compile()
+    memory = program.memory_analysis()
+    # A gather of each copy's weights would take 32 times the pool.
+    assert memory.argument_size_in_bytes < 64 * weights.nbytes + copies * 1024
+    assert memory.temp_size_in_bytes < 8 * weights.nbytes + copies * 4096
