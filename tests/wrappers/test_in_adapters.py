@@ -74,6 +74,12 @@ def like(model, info):
     }
 
 
+def nested(info):
+    """PettingZoo's infos are flat."""
+    metrics = {key: info[f"episode_metrics/{key}"] for key in INFO["episode_metrics"]}
+    return {**info, "episode_metrics": metrics}
+
+
 @pytest.mark.parametrize(
     ("mode", "copies"), [*((mode, 3) for mode in AutoresetMode), (AutoresetMode.NEXT_STEP, 40)]
 )
@@ -123,6 +129,7 @@ def test_parallel(tmp_path):
     env.reset(seed=0)
     for _ in range(STEPS):
         observations, rewards, _, _, infos = env.step(dict.fromkeys(agents, 0))
+        infos = {agent: nested(info) for agent, info in infos.items()}
         by_slot = ([part[agent] for agent in agents] for part in (infos, observations, rewards))
         loops.compare(*by_slot, [not env.agents])
         if not env.agents:
@@ -143,7 +150,8 @@ def test_aec():
         for _ in agents:
             env.step(0)
         done = env.terminations["zoe"] or env.truncations["zoe"]
-        infos, rewards = ([part[agent] for agent in agents] for part in (env.infos, env.rewards))
+        infos = [nested(env.infos[agent]) for agent in agents]
+        rewards = [env.rewards[agent] for agent in agents]
         loops.compare(infos, [env.observe(agent) for agent in agents], rewards, [done])
         if done:
             env.reset()

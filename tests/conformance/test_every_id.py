@@ -1,0 +1,138 @@
+"""An id through `zb.check`, the consumers' own checkers and one frame. New ids join by themselves."""
+
+import fnmatch
+
+import jax
+import numpy as np
+import pytest
+from gymnasium.utils.env_checker import check_env as gymnasium_check_env
+from pettingzoo import test as pettingzoo_kit
+from stable_baselines3.common.env_checker import check_env as sb3_check_env
+
+import zoo_bridge as zb
+from tests.adapters.sharing import shared_programs
+from tests.conformance import records
+from zoo_bridge.adapters.sb3 import LearnableSpaces
+
+# The checkers also give advice on a game's design, such as its agents' names and open bounds.
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+STEPS = 40
+EPISODES = 4
+
+ONE_OF_EACH_FAMILY = [
+    "zoo/rock_paper_scissors",
+    "zoo/kuhn_poker",
+    "jaxmarl/MPE_simple_spread_v3",
+    "jaxmarl/HeuristicEnemySMAX",
+    "jaxmarl/hopper_3x1",
+    "jaxmarl/overcooked",
+    "jaxmarl/hanabi",
+    "jaxmarl/storm_2p",
+    "jaxmarl/coin_game",
+    "jaxmarl/switch_riddle",
+    "jaxmarl/jaxnav",
+    "pgx/tic_tac_toe",
+    "pgx/minatar-breakout",
+    "jumanji/Snake-v1",
+    "jumanji/LevelBasedForaging-v0",
+    "gymnax/CartPole-v1",
+]
+
+# Only these may be refused by `make`. Where what they need is there, they are played too.
+NEEDS = {
+    "jaxmarl/JaxRobotarium_*": "JaxMARL takes it from the separate package `jaxrobotarium`.",
+    "jaxmarl/LearnedPolicyEnemySMAX": "JaxMARL needs the enemy's `policy=` and `params=`.",
+    "pgx/bridge_bidding": "Pgx scores it from a table of double-dummy results, a download.",
+    "jumanji/Sokoban-v0": "Jumanji downloads its levels, unless it is given a `generator=`.",
+    "gymnax/MNISTBandit-bsuite": "Gymnax downloads MNIST.",
+}
+
+
+@pytest.fixture(autouse=True)
+def _quick_compiles():
+    """The checkers play few steps, so optimising the code would take longer than running it."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    with shared_programs():
+        yield
+    jax.config.update("jax_disable_most_optimizations", False)
+    jax.clear_caches()
+
+
+@pytest.mark.parametrize("env_id", ONE_OF_EACH_FAMILY)
+def test_one_id_of_each_family(env_id):
+    prove(zb.make(env_id, max_cycles=STEPS))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("env_id", zb.env_ids())
+def test_every_id(env_id):
+    records.path_of(env_id).unlink(missing_ok=True)
+    try:
+        game = zb.make(env_id, max_cycles=STEPS)
+    except zb.ZooBridgeError:
+        for pattern, reason in NEEDS.items():
+            if fnmatch.fnmatch(env_id, pattern):
+                records.write(env_id, needs=reason)
+                pytest.skip(reason)
+        raise
+    records.write(env_id, **prove(game))
+
+
+def prove(game):
+    """Run every check, and return the facts for the table of environments."""
+    assert zb.check(game, episodes=EPISODES, max_steps=STEPS).finished_episodes == EPISODES
+    pass_pettingzoo(game)
+    pass_one_agent_checkers(game)
+    env = zb.to_parallel(game, render_mode="rgb_array" if game.can_render else None)
+    _, infos = env.reset(seed=0)
+    if game.can_render:
+        frame = env.render()
+        assert (type(frame), frame.dtype, frame.shape[2:]) == (np.ndarray, np.uint8, (3,))
+        assert (frame != frame[0, 0]).any(), "the frame is blank"
+    return {
+        "agents": len(game.agents),
+        "teams": len(game.teams),
+        "turn_based": game.turn_based and len(game.agents) > 1,
+        "observations": records.by_agent(game.observation_space, game.agents),
+        "actions": records.by_agent(game.action_space, game.agents),
+        "masks": any("action_mask" in info for info in infos.values()),
+        "state": None if game.state_space is None else records.in_brief(game.state_space),
+        "frames": game.can_render,
+    }
+
+
+def pass_pettingzoo(game):
+    pettingzoo_kit.parallel_api_test(seeded(zb.to_parallel(game)), num_cycles=STEPS + 1)
+    pettingzoo_kit.api_test(seeded(zb.to_aec(game)), num_cycles=STEPS + 1)
+    pettingzoo_kit.parallel_seed_test(lambda: zb.to_parallel(game), num_cycles=8)
+    pettingzoo_kit.seed_test(lambda: zb.to_aec(game), num_cycles=8)
+    if game.state_space is not None:
+        pettingzoo_kit.state_test(seeded(zb.to_aec(game)), zb.to_parallel(game), num_cycles=4)
+
+
+def pass_one_agent_checkers(game):
+    """Several agents are made one. SB3's checker gets the spaces that `to_sb3` would give it."""
+    alone = game if len(game.agents) == 1 else zb.wrappers.Centralize(game)
+    (agent,) = alone.agents
+    learnable = LearnableSpaces(alone)
+    if (learnable.observation_space(agent), learnable.action_space(agent)) == (
+        alone.observation_space(agent),
+        alone.action_space(agent),
+    ):
+        learnable = alone
+    for check_env, stack in (
+        (gymnasium_check_env, game if alone is game else learnable),
+        (sb3_check_env, learnable),
+    ):
+        env = zb.to_gymnasium(stack)
+        env.reset(seed=0)
+        env.action_space.seed(0)
+        check_env(env)
+
+
+def seeded(env):
+    """The checkers sample their actions from the spaces."""
+    for seat, agent in enumerate(env.possible_agents):
+        env.action_space(agent).seed(seat)
+    return env

@@ -1,0 +1,153 @@
+"""The reset and step of a batch of copies, as pure functions."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium.vector import AutoresetMode
+from jax import Array
+
+from zoo_bridge.core import Env, Wrapper
+from zoo_bridge.core.batching import over_copies, select, strongly_typed
+from zoo_bridge.core.env import State
+from zoo_bridge.core.errors import IncompatibleError
+from zoo_bridge.core.node import PyTree
+from zoo_bridge.core.wrapper import layers
+from zoo_bridge.runner.seeding import key_at
+from zoo_bridge.runner.views import Outcome, Sight, View
+
+# Above this many copies, a restart runs on parts of the batch that hold only finished ones.
+_RESTART_ALL_UP_TO = 32
+_RESTART_PARTS = 8
+
+
+class Copy(NamedTuple):
+    """All that one copy carries from step to step."""
+
+    game: State
+    position: Array  # its seed's stream, plus (episode, step)
+    origin: Array  # the second word at step 0
+    done: Array
+    view: PyTree
+
+
+class Report(NamedTuple):
+    """What one call brings to the consumer."""
+
+    sight: Sight
+    outcome: Outcome
+    final: Sight | None  # with SAME_STEP: the sight before finished copies restarted
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """Copies of `env`, each array with a leading axis of them. It lives only during a trace."""
+
+    env: Env
+    view: View
+    mode: AutoresetMode
+
+    def start(self, positions: Array) -> tuple[Copy, Sight]:
+        """Copies that carry nothing over from earlier episodes."""
+        return over_copies(self._begin)(positions)
+
+    def blank_report(self, positions: Array) -> Report:
+        """A report with the shapes of a step's. It comes from `reset`, which traces sooner."""
+
+        def report(position: Array) -> Report:
+            game, first = strongly_typed(self.env.reset(key_at(position)))
+            memory, sight = self.view.begin(self.env, game, first)
+            outcome = self.view.advance(self.env, memory, game, first)[2]
+            return Report(sight, outcome, sight if self.mode is AutoresetMode.SAME_STEP else None)
+
+        return over_copies(report)(positions)
+
+    def reset(
+        self, old: Copy, before: Report, streams: Array, seeded: Array, chosen: Array, afresh: Array
+    ) -> tuple[Copy, Report]:
+        """Reset the `chosen` copies; those that are `seeded` go to the start of their stream."""
+        positions = select(seeded, streams, jax.vmap(_next_episode)(old))
+        restarts = (type(layer).restart for layer in layers(self.env))
+        if all(restart in (Env.restart, Wrapper.restart) for restart in restarts):
+            new, sight = self.start(positions)
+        else:
+            new, sight = jax.lax.cond(
+                afresh,
+                lambda: self.start(positions),
+                lambda: over_copies(self._begin)(positions, old),
+            )
+        after = jax.tree.map(jnp.zeros_like, before)._replace(sight=sight)
+        return select(chosen, (new, after), (old, before))
+
+    def step(self, old: Copy, actions: PyTree, like: Sight) -> tuple[Copy, Report]:
+        """Step every copy and restart those that are due. `like` has the shapes of a reset's."""
+        new, sight, outcome = over_copies(self._advance)(old, actions)
+        _require_same_trees(self.env, "state", old.game, new.game)
+        _require_same_trees(self.env, "timestep", like, sight)
+        final = None
+        if self.mode is AutoresetMode.SAME_STEP:
+            final = sight
+            new, sight = self._restart_where(new.done, new, sight)
+        elif self.mode is AutoresetMode.NEXT_STEP:
+            # The finished copies stepped too, which keeps their shared statistics up to date.
+            new, sight = self._restart_where(old.done, new, sight)
+            outcome = select(old.done, jax.tree.map(jnp.zeros_like, outcome), outcome)
+        return new, Report(sight, outcome, final)
+
+    def _begin(self, position: Array, old: Copy | None = None) -> tuple[Copy, Sight]:
+        env, key = self.env, key_at(position)
+        game, first = strongly_typed(env.reset(key) if old is None else env.restart(old.game, key))
+        memory, sight = self.view.begin(env, game, first)
+        return Copy(game, position, position[1], jnp.bool(False), memory), sight
+
+    def _advance(self, old: Copy, actions: PyTree) -> tuple[Copy, Sight, Outcome]:
+        env, position = self.env, old.position + np.array([0, 1], np.uint32)
+        stepped = env.step(old.game, self.view.game_actions(env, actions), key_at(position))
+        game, timestep = strongly_typed(stepped)
+        memory, sight, outcome = self.view.advance(env, old.view, game, timestep)
+        return Copy(game, position, old.origin, timestep.done, memory), sight, outcome
+
+    def _restart_where(self, due: Array, copies: Copy, sight: Sight) -> tuple[Copy, Sight]:
+        restart = over_copies(lambda old: self._begin(_next_episode(old), old))
+        count = len(due)
+
+        def restart_all() -> tuple[Copy, Sight]:
+            return select(due, restart(copies), (copies, sight))
+
+        if count <= _RESTART_ALL_UP_TO:
+            return jax.lax.cond(due.any(), restart_all, lambda: (copies, sight))
+
+        size = -(-count // _RESTART_PARTS)
+        # The finished copies' indices, then indices past the end.
+        ranks = jnp.cumsum(due, dtype=jnp.int32)
+
+        def restart_part(part: Array, whole: tuple[Copy, Sight]) -> tuple[Copy, Sight]:
+            wanted = part * size + jnp.arange(1, size + 1, dtype=jnp.int32)
+            rows = jnp.searchsorted(ranks, wanted, method="scan_unrolled")
+            fresh = restart(jax.tree.map(lambda leaf: leaf.at[rows].get(mode="clip"), whole[0]))
+            return jax.tree.map(lambda leaf, new: leaf.at[rows].set(new, mode="drop"), whole, fresh)
+
+        return jax.lax.fori_loop(0, -(-ranks[-1] // size), restart_part, (copies, sight))
+
+
+def _next_episode(copy: Copy) -> Array:
+    return jnp.stack([copy.position[0] + 1, copy.origin])
+
+
+def _require_same_trees(env: Env, what: str, from_reset: PyTree, from_step: PyTree) -> None:
+    before, after = (
+        {
+            jax.tree_util.keystr(path): f"{leaf.dtype}{list(leaf.shape[1:])}"
+            for path, leaf in jax.tree.leaves_with_path(tree)
+        }
+        for tree in (from_reset, from_step)
+    )
+    for path in {**before, **after}:
+        if before.get(path) != after.get(path):
+            raise IncompatibleError(
+                f"In {env.name}, {what}{path} is {before.get(path, 'missing')} from reset but "
+                f"{after.get(path, 'missing')} from step. They must return the same tree, shapes "
+                "and dtypes; zb.check(env) lists such faults."
+            )
