@@ -1,0 +1,1 @@
+"""A regular package, since Pgx installs one named `tests` that would otherwise be found first."""
