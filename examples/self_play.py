@@ -28,7 +28,10 @@ def make_learner(venv, seed):
         gae_lambda=0.8,
         # Snapshots that keep some randomness lead the learner into more positions.
         ent_coef=0.05,
-        policy_kwargs={"net_arch": {"pi": [128, 128], "vf": [64, 64]}, "activation_fn": torch.nn.ReLU},
+        policy_kwargs={
+            "net_arch": {"pi": [128, 128], "vf": [64, 64]},
+            "activation_fn": torch.nn.ReLU,
+        },
         seed=seed,
         device="cpu",
     )

@@ -134,7 +134,7 @@ def test_a_game_is_played_to_its_end_when_the_learner_is_out_first(against):
 
 
 def test_a_game_that_ends_on_the_opening_move_is_counted_and_dealt_again(against):
-    pool, recorder = against(rash=gambler(0.6), calm=gambler(0))
+    _, recorder = against(rash=gambler(0.6), calm=gambler(0))
     episodes = recorder.play(90, move=1)
     assert min(len(episode.actions) for episode in episodes) == 1
     first = [e for e in episodes if (e.opponent, e.seat) == ("rash", 1)]

@@ -1,4 +1,3 @@
-import os
 import pickle
 import subprocess
 import sys
@@ -16,6 +15,7 @@ from zoo_bridge import wrappers
 from zoo_bridge.policies import JaxPolicy, Policy, RandomPolicy
 from zoo_bridge.selfplay import OpponentWrapper, Population, StrategySpec
 
+ROOT = Path(__file__).parents[2]
 GAME = Bids(steps=1, at_once=True)
 
 
@@ -200,9 +200,7 @@ sys.stdout.buffer.write(pickle.dumps(pool.spec))
 def saved_elsewhere(tmp_path_factory):
     """The folder and the spec of a pool that another process saved."""
     folder = tmp_path_factory.mktemp("pool")
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
-    command = [sys.executable, "-c", _SAVE, str(folder)]
-    output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
+    output = subprocess.check_output([sys.executable, "-c", _SAVE, folder], cwd=ROOT)
     return folder, lambda: pickle.loads(output)
 
 
@@ -227,11 +225,13 @@ def test_a_spec_finds_its_weights_in_another_process(saved_elsewhere):
 
 def test_a_stored_pool_that_does_not_fit_is_refused_with_both_spaces(saved_elsewhere):
     folder, spec = saved_elsewhere
+    typed = StrategySpec("typed", ["last"], meta(checkpoint_dir=folder))
     other, code = wrappers.AddIDToObs(GAME), dict.fromkeys(["../first", "last"], play_constant)
     for attempt in (
         lambda: Population.load(folder, other, code),
         lambda: OpponentWrapper(other, Population.load(folder, policies=code)),
         lambda: Population.from_spec(spec(), other, code),
+        lambda: OpponentWrapper(other, typed, policies=code),
     ):
         with pytest.raises(zb.ZooBridgeError, match=r"(?s)\(4,\).*\(6,\)"):
             attempt()

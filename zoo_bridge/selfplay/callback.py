@@ -11,6 +11,7 @@ from zoo_bridge.core.wrapper import layers
 from zoo_bridge.policies.sb3.training import training_adapter
 from zoo_bridge.selfplay.matchmaking import Matchmaker, make_matchmaker
 from zoo_bridge.selfplay.matchmaking.base import in_range
+from zoo_bridge.selfplay.mixtures import make_newest
 from zoo_bridge.selfplay.opponents import OpponentWrapper
 from zoo_bridge.selfplay.population import Folder, Population
 from zoo_bridge.selfplay.snapshots import require_same_view
@@ -65,7 +66,7 @@ class SelfPlayCallback(BaseCallback):
         self.matchmaker = make_matchmaker(matchmaker)
         self._scores: deque[float] = deque(maxlen=whole_number("window", window))
         self._games_since_snapshot = 0
-        self._last_snapshot: int | None = None
+        self._last_snapshot = self._last_seen = 0  # both on the model's clock
         self._updates_in_latest: int | None = None
         if isinstance(matchmaker, str) and "matchmaker" in self.opponents.attachments:
             self.matchmaker.set_state(self.opponents.attachments["matchmaker"])
@@ -87,8 +88,9 @@ class SelfPlayCallback(BaseCallback):
             )
         require_same_view(self.model)
         self._wrapper = wrappers[0]
-        if self._last_snapshot is None or self._last_snapshot > self.model.num_timesteps:
-            self._last_snapshot = self.model.num_timesteps
+        # Each `learn` may set the clock back, or bring a model with another. The wait carries on.
+        self._last_snapshot += self.model.num_timesteps - self._last_seen
+        self._last_seen = self.model.num_timesteps
         self._updates_in_latest = None  # this may be another model
         self._rematch()
         self._save()  # a folder that cannot take the pool is found out now, and not hours in
@@ -127,7 +129,7 @@ class SelfPlayCallback(BaseCallback):
         self._save()
 
     def _follow_learner(self) -> None:
-        now = self.model.num_timesteps
+        now = self._last_seen = self.model.num_timesteps
         tags = {"timesteps": int(now)}
         if self.latest and self._updates_in_latest != self.model._n_updates:
             self.pool.add(LATEST, self.model, pinned=True, replace=True, tags=tags)
@@ -141,17 +143,17 @@ class SelfPlayCallback(BaseCallback):
                 name += "+"
             self.pool.add(name, self.model, tags={**tags, "rating": self.matchmaker.rating})
             # Counted from the schedule and not from now, so that rollouts do not stretch it.
-            late = (now - (self._last_snapshot or 0)) % (self.every or 1)
+            late = (now - self._last_snapshot) % (self.every or 1)
             self._last_snapshot = now if self.gate is not None else now - late
             self._games_since_snapshot = 0
         if self.latest:
-            self.pool._make_newest(LATEST)  # matchmakers read an opponent's age from the order
+            make_newest(self.pool.spec, LATEST)  # matchmakers read ages from the order
         self._rematch()
         if due:
             self._save()
 
     def _snapshot_is_due(self, now: int) -> bool:
-        waited = now - (self._last_snapshot or 0) >= (self.every or 1)
+        waited = now - self._last_snapshot >= (self.every or 1)
         if self.gate is None:
             return waited and self.every is not None
         enough_games = self._games_since_snapshot >= (self._scores.maxlen or 0)

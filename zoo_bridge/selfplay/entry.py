@@ -42,7 +42,7 @@ class Entry:
         # All host policies are one callback, as long as their memories have one shape.
         tree = self.policy.initial_memory() if self.on_host else self.policy
         leaves, structure = jax.tree.flatten(tree)
-        return self.on_host, structure, tuple((np.shape(x), np.result_type(x)) for x in leaves)
+        return self.on_host, structure, tuple((x.shape, x.dtype) for x in map(np.asarray, leaves))
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}

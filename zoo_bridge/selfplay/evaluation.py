@@ -15,7 +15,14 @@ from zoo_bridge.policies import NormalizedPolicy
 from zoo_bridge.selfplay.matches import play_matches
 from zoo_bridge.selfplay.population import Population
 from zoo_bridge.selfplay.seating import Seating
-from zoo_bridge.selfplay.sides import OutcomeRule, TeamsLike, checked_rule, compare_returns, opposing_teams, require_bare
+from zoo_bridge.selfplay.sides import (
+    OutcomeRule,
+    TeamsLike,
+    checked_rule,
+    compare_returns,
+    opposing_teams,
+    require_bare,
+)
 from zoo_bridge.selfplay.snapshots import frozen_policy
 from zoo_bridge.selfplay.store.records import PolicySource
 from zoo_bridge.suites.registry import as_env
@@ -174,7 +181,9 @@ def evaluate(
     played = play_matches(game, lineups, pairings, seed=seed, teams=teams, max_steps=max_steps)
     outcomes = np.zeros(episodes)
     if opponents is not None:
-        outcomes = np.clip(np.array(jax.vmap(outcome)(played.returns, seats.astype(np.int32)), float), -1, 1)
+        outcomes = np.clip(
+            np.array(jax.vmap(outcome)(played.returns, seats.astype(np.int32)), float), -1, 1
+        )
     returns = played.returns[np.arange(episodes), seats].astype(float)
     sides = np.array(list(teams), object)[seats]
     return Evaluation(returns, outcomes, played.lengths, sides, names, confidence)

@@ -63,7 +63,7 @@ class DeviceGroup(Node):
     def __init__(self, entries: Sequence[Entry], least_slots: int = 0) -> None:
         model = entries[0]
         size = sum(leaf.nbytes for leaf in model.weights)
-        first = max(1, min(_FIRST_SLOTS, _FIRST_BYTES // max(size, 1)))
+        first = min(_FIRST_SLOTS, doubled_until(1, _FIRST_BYTES // max(2 * size, 1) + 1))
         slots = doubled_until(max(first, least_slots), len(entries))
         stacks = [np.zeros((slots, *leaf.shape), leaf.dtype) for leaf in model.weights]
         for slot, entry in enumerate(entries):

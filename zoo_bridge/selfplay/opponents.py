@@ -1,6 +1,6 @@
 """`OpponentWrapper`: a game in which all sides but the learner's are played by populations."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import jax
@@ -14,17 +14,14 @@ from zoo_bridge.core.batching import copy_index
 from zoo_bridge.core.env import Actions, State
 from zoo_bridge.core.errors import (
     IncompatibleError,
-    InvalidArgumentError,
     OpponentError,
     unknown_id,
     whole_number,
 )
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.wrapper import layers
-from zoo_bridge.selfplay.following import PoolView
-from zoo_bridge.selfplay.pins import UNPINNED, Pins
 from zoo_bridge.selfplay.population import Population
-from zoo_bridge.selfplay.resuming import readmitted, records_of, regrouped, renumbered
+from zoo_bridge.selfplay.roster import Roster
 from zoo_bridge.selfplay.seating import Seating
 from zoo_bridge.selfplay.sides import (
     OutcomeRule,
@@ -33,7 +30,6 @@ from zoo_bridge.selfplay.sides import (
     compare_returns,
     first_shapes,
     require_bare,
-    side_index,
     side_returns,
     unstacked,
 )
@@ -62,7 +58,7 @@ class OpponentWrapper(StatefulWrapper):
         max_opponent_moves: After so many moves without the learner's turn, `OpponentError`.
     """
 
-    data_fields = ("_views", "_pins")
+    data_fields = ("_roster",)
 
     def __init__(
         self,
@@ -87,8 +83,7 @@ class OpponentWrapper(StatefulWrapper):
         if first.raw_reward.ndim != 1:
             raise IncompatibleError(f"{self.name} has several objectives, so no side wins it.")
         seating = self._seating = Seating(plain, opponents, learner, teams, policies)
-        self._views = tuple(map(PoolView, seating.pools, seating.roles))
-        self._pins = Pins(len(seating.chairs))
+        self._roster = Roster(seating)
         self._outcome = checked_rule(outcome, len(seating.teams))
         self._most_moves = whole_number("max_opponent_moves", max_opponent_moves, 1, 2**31 - 1)
         self.sides = tuple(seating.teams)
@@ -127,17 +122,13 @@ class OpponentWrapper(StatefulWrapper):
 
     @property
     def outdated(self) -> bool:
-        return self.env.outdated or any(view.outdated for view in self._views)
+        return self.env.outdated or self._roster.outdated
 
     def refreshed(self, state: State = None) -> Self:
         if not self.outdated:
             return self
-        views = []
-        for view, mine in self._views_with_chairs():
-            playing = None if state is None else _among(state.own.serials, mine)
-            views.append(view.refreshed(playing, _among(self._pins.serials, mine)))
-        pins = self._pins.resolved(self._chair_pools())
-        return super().refreshed(state).replace(_views=tuple(views), _pins=pins)
+        roster = self._roster.refreshed(None if state is None else state.own)
+        return super().refreshed(state).replace(_roster=roster)
 
     def pinned(
         self, opponent: Any = None, seat: str | None = None, copies: Iterable[int] | None = None
@@ -150,32 +141,18 @@ class OpponentWrapper(StatefulWrapper):
             seat: The learner's side. What is left as None is drawn as usual.
             copies: The indices of the copies that this is for. Default: all.
         """
-        turn = UNPINNED
-        if seat is not None:
-            index = side_index(self._seating.teams, seat)
-            if index not in self._seating.seats:
-                raise InvalidArgumentError(f"The learner always plays {self._seating.learner!r}.")
-            turn = self._seating.seats.index(index)
-        ids = self._seating.ids_by_chair(opponent)
         fresh = self.refreshed()
-        return fresh.replace(_pins=fresh._pins.with_pin((turn, ids), copies, self._chair_pools()))
+        return fresh.replace(_roster=fresh._roster.pinned(opponent, seat, copies))
 
     def annotate(self, info: Mapping[str, Any]) -> dict[str, np.ndarray]:
         match = info["match"]
         seated = zip(np.asarray(info["seat"]).tolist(), match["opponent"].tolist(), strict=True)
-        names = (self._opponent_id(seat, serials) for seat, serials in seated)
+        names = (self._roster.opponent_id(seat, serials) for seat, serials in seated)
         return {
             **self.env.annotate(info),
             "opponent_id": np.fromiter(names, object),
             **{key: match[key] for key in ("outcome", "raw_returns", "redealt")},
         }
-
-    def _ids_from(self, pool: Population, info: Mapping[str, Any]) -> list[str]:
-        """Those opponents in a finished episode's `info` that were drawn from `pool`."""
-        facing = self._seating.facing[info["seat"]]
-        names = info["opponent_id"] if len(facing) > 1 else (info["opponent_id"],)
-        pools = (self.populations[chair.pool] for _, chair in facing)
-        return [name for name, source in zip(names, pools, strict=True) if source is pool]
 
     def fault(self, info: Mapping[str, Any]) -> BaseException | None:
         match = info["match"]
@@ -186,8 +163,8 @@ class OpponentWrapper(StatefulWrapper):
         serials = np.reshape(match["opponent"], (-1, len(self._seating.chairs)))[copy].tolist()
         if code >= Fault.CHAIR_FAILED:
             chair = code - Fault.CHAIR_FAILED
-            return self._table().banks[chair].failure(serials[chair])
-        name = self._opponent_id(seat, serials)
+            return self._roster.banks[chair].failure(serials[chair])
+        name = self._roster.opponent_id(seat, serials)
         if code == Fault.NEVER_YIELDED:
             return OpponentError(
                 f"The opponent {name!r} made {self._most_moves} moves without giving up the turn "
@@ -200,63 +177,22 @@ class OpponentWrapper(StatefulWrapper):
         )
 
     def _settings(self, state: WrapperState) -> dict[str, Any]:
-        in_use = np.concatenate([state.own.serials, self._pins.serials])
-        pools = [records_of(v.bank, _among(in_use, mine)) for v, mine in self._views_with_chairs()]
-        return {"env": self.env._settings(state.inner), "pools": pools, "pins": self._pins.saved()}
+        return {"env": self.env._settings(state.inner), **self._roster.saved(state.own)}
 
     def _with_settings(self, settings: Any, state: WrapperState) -> tuple[Self, WrapperState]:
         env, inner = self.env._with_settings(settings["env"], state.inner)
-        records, match = settings["pools"], state.own
-        if len(records) != len(self._views):
-            raise IncompatibleError(
-                f"The state was saved with {len(records)} populations, and this OpponentWrapper "
-                f"has {len(self._views)}. Build it as the saved one was built."
-            )
-        views, entries = zip(*map(readmitted, self._views, records), strict=True)
-        serials, pinned, memories = [], [], []
-        for index, (pool, _) in enumerate(self._seating.chairs):
-            old, found = match.serials[:, index], entries[pool]
-            serials.append(renumbered(old, found))
-            pinned.append(renumbered(settings["pins"]["table"][:, 1 + index], found))
-            memory = match.memories[index]
-            memories.append(regrouped(memory, old, records[pool], found, views[pool].bank))
-        pins = self._pins.restored(settings["pins"], np.stack(pinned, axis=1))
-        match = match._replace(serials=np.stack(serials, axis=1), memories=tuple(memories))
-        return self.replace(env=env, _views=views, _pins=pins), WrapperState(inner, match)
+        roster, match = self._roster.restored(settings, state.own)
+        return self.replace(env=env, _roster=roster), WrapperState(inner, match)
 
-    def _with_all_memories(self, match: Match) -> Match:
-        """`match`, of any batch shape, with a blank memory for each kind that is new to it."""
-
-        def blank(leaf: Any) -> Array:
-            return jnp.zeros((*match.turn.shape, *leaf.shape), leaf.dtype)
-
-        memories = []
-        for chair, kept in zip(self._seating.chairs, match.memories, strict=True):
-            agents = len(self._seating.members[chair.sides[0]])
-            shapes = self._views[chair.pool].bank.memory_shapes(agents)
-            new = {group: shapes[group] for group in shapes.keys() - kept.keys()}
-            memories.append({**kept, **jax.tree.map(blank, new)})
-        return match._replace(memories=tuple(memories))
-
-    def _views_with_chairs(self) -> list[tuple[PoolView, np.ndarray]]:
-        """Each pool's view, with a flag for each chair that draws from it."""
-        pools = np.array([chair.pool for chair in self._seating.chairs])
-        return [(view, pools == index) for index, view in enumerate(self._views)]
+    def _ids_from(self, pool: Population, info: Mapping[str, Any]) -> list[str]:
+        """Those opponents in a finished episode's `info` that were drawn from `pool`."""
+        facing = self._seating.facing[info["seat"]]
+        names = info["opponent_id"] if len(facing) > 1 else (info["opponent_id"],)
+        pools = (self.populations[chair.pool] for _, chair in facing)
+        return [name for name, source in zip(names, pools, strict=True) if source is pool]
 
     def _table(self) -> Table:
-        banks = [self._views[chair.pool].bank for chair in self._seating.chairs]
-        return Table(self.env, self._seating, banks, self._outcome, self._most_moves)
-
-    def _chair_pools(self) -> list[Population]:
-        return [self.populations[chair.pool] for chair in self._seating.chairs]
-
-    def _opponent_id(self, seat: int, serials: Sequence[int]) -> Any:
-        """The opponent's id, or with several other sides a tuple in the order of the sides."""
-        others = tuple(
-            self._views[chair.pool].bank.name(serials[index])
-            for index, chair in self._seating.facing[seat]
-        )
-        return others[0] if len(others) == 1 else others
+        return Table(self.env, self._seating, self._roster.banks, self._outcome, self._most_moves)
 
     def _inner_name(self, agent: str) -> str:
         if agent not in self._stands_for:
@@ -264,7 +200,7 @@ class OpponentWrapper(StatefulWrapper):
         return self._stands_for[agent]
 
     def _dealt(self, inner: State, copy: Array, key: Array) -> tuple[WrapperState, TimeStep]:
-        state = self._table().deal(inner, copy, self._pins.of(copy), key)
+        state = self._table().deal(inner, copy, self._roster.pins.of(copy), key)
         # What the learner earned before its first move is paid with that move.
         nothing = jax.tree.map(jnp.zeros_like, state.own.owed)
         return state, self._learner_view(state.own, nothing, jnp.bool(False))
@@ -308,19 +244,15 @@ def carried_over(env: Env, state: State) -> State:
 
     The tree grows when a pool gets its first recurrent policy of some architecture.
     """
-    for layer in layers(env):
-        if isinstance(layer, OpponentWrapper):
-            return jax.tree.map(
-                lambda part, own=layer: own._with_all_memories(part) if _is_match(part) else part,
-                state,
-                is_leaf=_is_match,
-            )
-    return state
+    rosters = [layer._roster for layer in layers(env) if isinstance(layer, OpponentWrapper)]
+    if not rosters:
+        return state
+    return jax.tree.map(
+        lambda part: rosters[0].with_all_memories(part) if _is_match(part) else part,
+        state,
+        is_leaf=_is_match,
+    )
 
 
 def _is_match(part: Any) -> bool:
     return isinstance(part, Match)
-
-
-def _among(serials: Any, columns: np.ndarray) -> set[int]:
-    return set(np.unique(np.asarray(serials)[..., columns]).tolist())

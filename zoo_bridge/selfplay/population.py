@@ -5,24 +5,26 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import cloudpickle
-import jax
-import jax.numpy as jnp
-import numpy as np
-
 from zoo_bridge.core.errors import (
-    IncompatibleError,
     InvalidArgumentError,
     unknown_id,
     whole_number,
 )
-from zoo_bridge.policies import HostPolicy, Policy
-from zoo_bridge.policies.simple import is_key, own_copy
+from zoo_bridge.policies import Policy
+from zoo_bridge.selfplay.admission import Admission
 from zoo_bridge.selfplay.entry import Entry
-from zoo_bridge.selfplay.saving import note_folder, policy_for_spec, spec_for, storable_meta_data, storable_tags
+from zoo_bridge.selfplay.mixtures import mixture_of, unregister
+from zoo_bridge.selfplay.saving import (
+    note_folder,
+    policy_for_spec,
+    recorded_spaces,
+    role_in,
+    spec_for,
+    storable_meta_data,
+    storable_tags,
+)
 from zoo_bridge.selfplay.sides import Role, TeamsLike, checked_teams, first_shapes
-from zoo_bridge.selfplay.snapshots import frozen_policy
-from zoo_bridge.selfplay.spec import StrategySpec, mixture_of, validate_meta_data
+from zoo_bridge.selfplay.spec import StrategySpec, validate_meta_data
 from zoo_bridge.selfplay.store import MAX_POLICIES, StoredEntry, StoredPool, read_pool, write_pool
 from zoo_bridge.selfplay.store.records import PolicySource
 from zoo_bridge.suites.registry import as_env
@@ -75,15 +77,15 @@ class Population:
                 observation_space=role.observation_space,
                 action_space=role.action_space,
                 max_size=limit,
-            )
+            ),
+            role.masked,
         )
-        self._role: Role | None = role
 
-    def _start(self, stored: StoredPool) -> None:
+    def _start(self, stored: StoredPool, masked: bool | None) -> None:
         self.game_id, self.side, self.max_size = stored.game, stored.side, stored.max_size
         self.observation_space, self.action_space = stored.observation_space, stored.action_space
         self.attachments: dict[str, Any] = dict(stored.attachments)
-        self._role = None
+        self._admission = Admission(self.observation_space, self.action_space, masked)
         self._entries = {
             one.id: Entry(one.id, one.policy, serial, one.pinned, dict(one.tags), one.uid)
             for serial, one in enumerate(stored.entries)
@@ -93,7 +95,6 @@ class Population:
         self._changes = 0
         self._removed: list[str] = []
         self._saved = {entry.uid for entry in stored.entries}
-        self._fitting: set[Any] = set()
         self._source: PolicySource = None
         self._adopt(spec_for(stored))
 
@@ -135,6 +136,9 @@ class Population:
             )
         validate_meta_data(spec.policy_ids, spec.meta_data)
         pool = cls(game, side, teams=teams)
+        if (recorded := recorded_spaces(spec)) is not None:
+            role = Role(pool.observation_space, pool.action_space, masked=False)
+            role.require_spaces(*recorded, str(pool.game_id))
         pool.spec, pool._source = spec, policies
         for policy_id in spec.policy_ids:
             pool._fetch(policy_id)
@@ -157,21 +161,13 @@ class Population:
             policies: By id, the function of each `JaxPolicy` and the object of each host policy.
             skip_damaged: Leave out, with a warning, policies whose weights are damaged or missing.
         """
-        pool = cls.__new__(cls)
-        pool._start(read_pool(folder, policies, skip_damaged))
+        pool, stored = cls.__new__(cls), read_pool(folder, policies, skip_damaged)
+        game = None if game is None else as_env(game)
+        role = None if game is None else role_in(game, stored)
+        pool._start(stored, None if role is None else role.masked)
+        if role is not None:
+            pool._require_role(role, game.name)
         note_folder(pool.spec, folder)
-        if game is not None:
-            game = as_env(game)
-            agents = game.teams.get(str(pool.side), (pool.side,))
-            known = set(agents) <= set(game.agents)
-            first = first_shapes(game)[1]
-            roles = [Role.of(game, [a], first, "") for a in (agents if known else game.agents)]  # type: ignore[list-item]
-            # A side from `teams=` is not the game's to know, so one agent that fits will do.
-            fitting = [
-                role for role in roles if role[:2] == (pool.observation_space, pool.action_space)
-            ]
-            pool._role = (fitting or roles)[0]
-            pool._require_role(pool._role, game.name)
         return pool
 
     def save(self, folder: Folder, *, overwrite: bool = False) -> None:
@@ -228,7 +224,7 @@ class Population:
                 f"The pool already holds {policy_id!r}. Choose another id, or pass replace=True."
             )
         tags = storable_tags(tags)
-        entry = self._entry(policy_id, policy)
+        entry = self._admission.entry(policy_id, policy, self._new_serial())
         entry.pinned, entry.tags = pinned or (old is not None and old.pinned), tags
         if not listed:
             evicted = self._to_evict()
@@ -243,12 +239,7 @@ class Population:
         """Take a policy out, as an eviction does. Running games finish against it."""
         if policy_id not in self:
             raise unknown_id("policy", policy_id, self)
-        index = self.ids.index(policy_id)
-        if (listed := self.spec.meta_data.get("prob_list")) is not None:
-            rest = np.delete(np.asarray(listed, float), index)
-            rest = rest if rest.any() else np.ones_like(rest)
-            self.spec.meta_data["prob_list"] = (rest / (rest.sum() or 1)).tolist()
-        self.spec.policy_ids = self.ids[:index] + self.ids[index + 1 :]
+        unregister(self.spec, policy_id)
         self._drop(policy_id)
 
     @property
@@ -303,54 +294,11 @@ class Population:
         }
 
     def _require_role(self, role: Role, where: str) -> None:
-        if (self.observation_space, self.action_space) != role[:2]:
-            raise IncompatibleError(
-                f"The pool was made for {self.game_id}, with observations {self.observation_space} "
-                f"and actions {self.action_space}, but {where} has observations "
-                f"{role.observation_space} and actions {role.action_space}. Use a pool made for "
-                "that side of the game, with the same wrappers."
-            )
-
-    def _entry(self, policy_id: str, source: Any) -> Entry:
-        policy = frozen_policy(source).fitted(self.observation_space, self.action_space)
-        if not isinstance(policy, HostPolicy):
-            if any(map(is_key, jax.tree.leaves(policy))):
-                raise InvalidArgumentError(
-                    f"The weights or memory of {policy_id!r} hold a JAX key, which a pool cannot "
-                    "stack. Keep jax.random.key_data(key), or use the key that each step is given."
-                )
-            policy = jax.tree.map(own_copy, policy)
-        entry = Entry(policy_id, policy, self._new_serial())
-        if any(jnp.issubdtype(w.dtype, jnp.inexact) and np.isnan(w).any() for w in entry.weights):
-            raise InvalidArgumentError(
-                f"The weights of {policy_id!r} hold NaN, so its training has diverged. "
-                "Add an earlier checkpoint instead."
-            )
-        if entry.architecture not in self._fitting:
-            self._require_fit(entry)
-            self._fitting.add(entry.architecture)
-        return entry
-
-    def _require_fit(self, entry: Entry) -> None:
-        if self._role is not None:
-            self._role.require_fit(entry.id, entry.policy)
-            return
-        # Loaded without its game, the pool does not know whether there are masks. Either will do.
-        try:
-            Role(self.observation_space, self.action_space, False).require_fit(entry.id, entry.policy)
-        except IncompatibleError:
-            Role(self.observation_space, self.action_space, True).require_fit(entry.id, entry.policy)
+        role.require_spaces(self.observation_space, self.action_space, self.game_id, where)
 
     def _new_serial(self) -> int:
         self._next_serial += 1
         return self._next_serial - 1
-
-    def _make_newest(self, policy_id: str) -> None:
-        """Move a policy to the end of the order, with its probability."""
-        index = self.ids.index(policy_id)
-        if (listed := self.spec.meta_data.get("prob_list")) is not None:
-            self.spec.meta_data["prob_list"] = [*listed[:index], *listed[index + 1 :], listed[index]]
-        self.spec.policy_ids = (*self.ids[:index], *self.ids[index + 1 :], policy_id)
 
     def _hold(self, entry: Entry) -> None:
         self._drop(entry.id)
@@ -380,12 +328,8 @@ class Population:
 
     def _fetch(self, policy_id: str) -> None:
         found = policy_for_spec(self.spec, policy_id, self._source)
-        self._hold(self._entry(policy_id, found))
+        self._hold(self._admission.entry(policy_id, found, self._new_serial()))
 
-    def __getstate__(self) -> bytes:
-        # Policies are often lambdas, which the standard pickler refuses.
-        return cloudpickle.dumps({**vars(self), "_fitting": set()})
-
-    def __setstate__(self, state: bytes) -> None:
-        vars(self).update(cloudpickle.loads(state))
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
         self._adopt(self.spec)

@@ -7,11 +7,18 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from gymnasium import Space
+
+from zoo_bridge.core import Env
 from zoo_bridge.core.errors import InvalidArgumentError
 from zoo_bridge.policies import RandomPolicy
+from zoo_bridge.selfplay.sides import Role, first_shapes
 from zoo_bridge.selfplay.spec import StrategySpec
 from zoo_bridge.selfplay.store import StoredPool
 from zoo_bridge.selfplay.store.documents import encode_document
+from zoo_bridge.selfplay.store.files import as_folder
+from zoo_bridge.selfplay.store.manifest import MANIFEST
+from zoo_bridge.selfplay.store.reading import read_manifest
 from zoo_bridge.selfplay.store.records import PolicySource
 
 # Made anew on loading: code, spaces and a path do not belong in a manifest.
@@ -40,6 +47,30 @@ def spec_for(stored: StoredPool) -> StrategySpec:
     if stored.probabilities is not None:
         meta_data["prob_list"] = list(stored.probabilities)
     return StrategySpec(stored.identifier, [entry.id for entry in stored.entries], meta_data)
+
+
+def role_in(game: Env, stored: StoredPool) -> Role:
+    """The role that a stored pool would have in `game`, whether or not it fits."""
+    agents = game.teams.get(str(stored.side), (str(stored.side),))
+    if not set(agents) <= set(game.agents):
+        agents = game.agents  # a side from `teams=` is not the game's to know
+    first = first_shapes(game)[1]
+    roles = [Role.of(game, [agent], first, "") for agent in agents]
+    spaces = stored.observation_space, stored.action_space
+    return next((role for role in roles if role[:2] == spaces), roles[0])
+
+
+def recorded_spaces(spec: Any) -> tuple[Space, Space, str | None] | None:
+    """The spaces and the game of the pool that a spec stands for, if it stands for one."""
+    meta_data = spec.meta_data
+    if meta_data["policy_cls"] is untrained_policy:
+        observation_space, action_space = (meta_data["kwargs"][name] for name in _SPACES)
+        return observation_space, action_space, meta_data["experiment_tag"]
+    folder = meta_data.get("checkpoint_dir") if isinstance(spec, StrategySpec) else None
+    if folder is None or not (as_folder(folder) / MANIFEST).is_file():
+        return None
+    stored = read_manifest(folder)
+    return stored.observation_space, stored.action_space, stored.game
 
 
 def storable_meta_data(spec: Any) -> dict[str, Any]:

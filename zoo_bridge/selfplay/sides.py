@@ -98,6 +98,18 @@ class Role(NamedTuple):
         masks = (timestep.action_mask.get(agent, self._anything()) for agent in agents)
         return stacked, jnp.stack([flat_mask(self.action_space, mask) for mask in masks])
 
+    def require_spaces(
+        self, observation_space: Space, action_space: Space, origin: str | None, where: str
+    ) -> None:
+        """Refuse a pool that was made for other spaces, in the game `origin`."""
+        if (observation_space, action_space) != self[:2]:
+            raise IncompatibleError(
+                f"The pool was made for {origin}, with observations {observation_space} and "
+                f"actions {action_space}, but {where} has observations {self.observation_space} "
+                f"and actions {self.action_space}. Use a pool made for that side of the game, "
+                "with the same wrappers."
+            )
+
     def require_fit(self, policy_id: str, policy: Policy) -> None:
         """Trace one decision, so that a misfit is named now and not in the middle of a step."""
         if isinstance(policy, HostPolicy):

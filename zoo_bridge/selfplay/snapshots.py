@@ -52,4 +52,6 @@ def _foreign_wrappers(venv: Any) -> Iterator[Any]:
 
 def _changes_play(wrapper: Any) -> bool:
     # SB3's wrappers would answer a plain getattr with what an inner one says.
-    return inspect.getattr_static(wrapper, "changes_play", type(wrapper).__name__ not in _UNDERSTOOD)
+    return inspect.getattr_static(
+        wrapper, "changes_play", type(wrapper).__name__ not in _UNDERSTOOD
+    )

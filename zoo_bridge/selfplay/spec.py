@@ -9,10 +9,10 @@ import numpy as np
 
 from zoo_bridge.core.errors import InvalidArgumentError, unknown_id
 from zoo_bridge.policies import Policy
+from zoo_bridge.selfplay.mixtures import checked_distribution, mixture_of
 from zoo_bridge.selfplay.store import read_policy
 
 _REQUIRED_KEYS = ("policy_cls", "kwargs", "experiment_tag")
-_SUM_TOLERANCE = 1e-5
 
 
 def validate_meta_data(policy_ids: Sequence[str], meta_data: Mapping[str, Any]) -> None:
@@ -33,51 +33,7 @@ def validate_meta_data(policy_ids: Sequence[str], meta_data: Mapping[str, Any]) 
             raise InvalidArgumentError(f"The policy id {policy_id!r} is there twice. Rename one.")
         seen.add(policy_id)
     if meta_data.get("prob_list") is not None:
-        _distribution(policy_ids, meta_data["prob_list"])
-
-
-def _numbers(values: Any) -> np.ndarray:
-    try:
-        numbers = np.asarray(values)
-    except ValueError:
-        numbers = np.empty(0, object)
-    if numbers.dtype.kind not in "biuf" or numbers.ndim != 1:
-        raise InvalidArgumentError(f"Probabilities must be a list of numbers, not {values!r}.")
-    return numbers.astype(np.float64)
-
-
-def _distribution(policy_ids: Sequence[str], values: Any) -> np.ndarray:
-    numbers = _numbers(values)
-    if len(numbers) != len(policy_ids):
-        raise InvalidArgumentError(
-            f"prob_list has {len(numbers)} entries, but needs one for each of the "
-            f"{len(policy_ids)} policy ids."
-        )
-    for wrong in np.flatnonzero(~(np.isfinite(numbers) & (numbers >= 0))):
-        raise InvalidArgumentError(
-            f"The probability of {policy_ids[wrong]!r} is {numbers[wrong]}, but must be from 0 to 1."
-        )
-    if len(numbers) and abs(numbers.sum() - 1) > _SUM_TOLERANCE:
-        raise InvalidArgumentError(
-            f"The probabilities sum to {numbers.sum():.6g}, not 1: "
-            f"{dict(zip(policy_ids, numbers.tolist(), strict=True))}. "
-            "Pass update_prob_list a value for every id that should change."
-        )
-    return numbers
-
-
-def mixture_of(spec: Any) -> np.ndarray:
-    """The probability of each id of a spec, ours or MALib's: uniform without a `prob_list`."""
-    count = len(spec.policy_ids)
-    if not count:
-        raise InvalidArgumentError(
-            f"The population {spec.id!r} is empty, so there is no policy to draw. Add one first, "
-            'for example pool.add("random", RandomPolicy()).'
-        )
-    if (listed := spec.meta_data.get("prob_list")) is None:
-        return np.full(count, 1 / count)
-    numbers = _distribution(spec.policy_ids, listed)
-    return numbers / numbers.sum()
+        checked_distribution(policy_ids, meta_data["prob_list"])
 
 
 def as_generator(source: Any) -> np.random.Generator:
@@ -146,7 +102,7 @@ class StrategySpec:
         for policy_id in policy_probs.keys() - updated.keys():
             raise unknown_id("policy", policy_id, self.policy_ids)
         values = list({**updated, **policy_probs}.values())
-        self.meta_data["prob_list"] = _distribution(self.policy_ids, values).tolist()
+        self.meta_data["prob_list"] = checked_distribution(self.policy_ids, values).tolist()
 
     def sample(self, rng: Any = None) -> str:
         """One id, drawn with a NumPy generator, a JAX key or else NumPy's global generator."""

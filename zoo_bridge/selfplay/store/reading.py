@@ -69,6 +69,12 @@ def read_policy(folder: str | os.PathLike[str], id: str, policies: PolicySource 
     raise unknown_id("stored policy", id, (entry.id for entry in pool.entries))
 
 
+def read_manifest(folder: str | os.PathLike[str]) -> StoredPool:
+    """The pool in `folder`, with a reference in place of each policy."""
+    path = as_folder(folder) / MANIFEST
+    return decode_manifest(read_limited(path, MAX_DOCUMENT_BYTES), str(path))
+
+
 def _read_one_save(folder: Path, only: str | None) -> tuple[StoredPool, dict[str, Any]]:
     """A manifest, and by checksum the bytes of its files, or the errors in reading them."""
     path = folder / MANIFEST

@@ -6,11 +6,11 @@ import os
 from pathlib import Path
 
 from zoo_bridge.core.errors import StorageError
-from zoo_bridge.selfplay.store.documents import MAX_DOCUMENT_BYTES
-from zoo_bridge.selfplay.store.files import as_folder, locked, read_limited, write_atomically
+from zoo_bridge.selfplay.store.files import as_folder, locked, write_atomically
 from zoo_bridge.selfplay.store.kinds import describe_policy
 from zoo_bridge.selfplay.store.manifest import MANIFEST, Reference, decode_manifest, encode_manifest
 from zoo_bridge.selfplay.store.merging import check_same_pool, merge
+from zoo_bridge.selfplay.store.reading import read_manifest
 from zoo_bridge.selfplay.store.records import StoredEntry, StoredPool
 from zoo_bridge.selfplay.store.weights import (
     WEIGHTS,
@@ -55,11 +55,10 @@ def write_pool(folder: str | os.PathLike[str], stored: StoredPool, overwrite: bo
 
 
 def _read_existing(folder: Path) -> StoredPool | None:
-    path = folder / MANIFEST
-    if not os.path.lexists(path):
+    if not os.path.lexists(folder / MANIFEST):
         return None
     try:
-        return decode_manifest(read_limited(path, MAX_DOCUMENT_BYTES), str(path))
+        return read_manifest(folder)
     except StorageError as error:
         raise StorageError(
             f"{error} Nothing was saved: mend it, save to another folder, or pass overwrite=True."
