@@ -7,6 +7,7 @@ import importlib
 import importlib.util
 from typing import TYPE_CHECKING
 
+from zoo_bridge import _process
 from zoo_bridge.registration import register
 
 if TYPE_CHECKING:
@@ -73,3 +74,6 @@ if not TYPE_CHECKING:  # or a type checker would accept any name
         if is_public and importlib.util.find_spec(f"{__name__}.{name}"):
             return importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+_process.prepare()

@@ -9,10 +9,12 @@ from gymnasium.vector import AutoresetMode
 
 from zoo_bridge import conformance
 from zoo_bridge.adapters import jumanji
+from zoo_bridge.adapters.device import JaxVectorAdapter, TorchVectorAdapter
 from zoo_bridge.adapters.gymnasium import GymnasiumAdapter
 from zoo_bridge.adapters.vector import VectorAdapter
 from zoo_bridge.conformance import CheckReport
-from zoo_bridge.core.errors import import_extra
+from zoo_bridge.core.errors import import_extra, unknown_id
+from zoo_bridge.runner.placement import Devices
 from zoo_bridge.suites.registry import as_env
 
 if TYPE_CHECKING:
@@ -20,9 +22,15 @@ if TYPE_CHECKING:
     from zoo_bridge.adapters.parallel import ParallelAdapter
     from zoo_bridge.adapters.sb3 import SB3Adapter
 
+_VECTOR_ADAPTERS: dict[str, Any] = {
+    "numpy": VectorAdapter,
+    "jax": JaxVectorAdapter,
+    "torch": TorchVectorAdapter,
+}
+
 
 def to_parallel(
-    env: Any, *, render_mode: str | None = None, strict: bool = False
+    env: Any, *, render_mode: str | None = None, strict: bool = False, numeric_infos: bool = False
 ) -> "ParallelAdapter":
     """The game as a `pettingzoo.ParallelEnv`.
 
@@ -32,20 +40,24 @@ def to_parallel(
         env: An id, a `zb.Env` or an upstream environment object.
         render_mode: None, `"rgb_array"` or `"human"`.
         strict: Refuse an action that its mask rules out, instead of leaving it to the game.
+        numeric_infos: Keep only infos that are numbers or arrays and come with every step, as
+            TorchRL needs: no `active_agent`, no `opponent_id` and no tuples of masks.
     """
     from zoo_bridge.adapters.parallel import ParallelAdapter
 
-    return ParallelAdapter(as_env(env), render_mode, strict)
+    return ParallelAdapter(as_env(env), render_mode, strict, numeric_infos)
 
 
-def to_aec(env: Any, *, render_mode: str | None = None, strict: bool = False) -> "AECAdapter":
+def to_aec(
+    env: Any, *, render_mode: str | None = None, strict: bool = False, numeric_infos: bool = False
+) -> "AECAdapter":
     """The game as a `pettingzoo.AECEnv`, in its true turn order. Arguments as for `to_parallel`.
 
     In a simultaneous game, actions are held until the last agent has chosen.
     """
     from zoo_bridge.adapters.aec import AECAdapter
 
-    return AECAdapter(as_env(env), render_mode, strict)
+    return AECAdapter(as_env(env), render_mode, strict, numeric_infos)
 
 
 def to_gymnasium(
@@ -63,6 +75,8 @@ def to_vector(
     render_mode: str | None = None,
     strict: bool = False,
     global_state: bool = False,
+    array: str = "numpy",
+    devices: Devices = None,
 ) -> VectorAdapter:
     """The game as a `gymnasium.vector.VectorEnv`, with one slot for each agent of each copy.
 
@@ -73,14 +87,20 @@ def to_vector(
         render_mode: None, `"rgb_array"` or `"human"`.
         strict: Refuse an action that its mask rules out, instead of leaving it to the game.
         global_state: Add `info["global_state"]`, for a centralised critic.
+        array: `"numpy"`, or `"jax"` or `"torch"` for arrays that stay on the device.
+        devices: The JAX devices that share the copies, or their number. Default: as many of
+            `jax.devices()` as divide `num_envs`, and one for `"torch"`.
     """
-    return VectorAdapter(
+    if array not in list(_VECTOR_ADAPTERS):
+        raise unknown_id("kind of array", array, _VECTOR_ADAPTERS)
+    return _VECTOR_ADAPTERS[array](
         as_env(env),
         num_envs,
         autoreset_mode,
         render_mode=render_mode,
         strict=strict,
         global_state=global_state,
+        devices=devices,
     )
 
 
@@ -93,6 +113,7 @@ def to_sb3(
     strict: bool = False,
     global_state: bool = False,
     monitor: bool = True,
+    devices: Devices = None,
 ) -> "SB3Adapter":
     """The game as a Stable-Baselines3 `VecEnv`, in spaces that SB3 can learn on.
 
@@ -104,6 +125,7 @@ def to_sb3(
         strict: Refuse an action that its mask rules out, instead of leaving it to the game.
         global_state: Add `info["global_state"]`, and `info["terminal_global_state"]` at an end.
         monitor: Report `info["episode"]` from the game's raw rewards, as SB3's `Monitor` does.
+        devices: As for `to_vector`.
     """
     import_extra("stable_baselines3", "sb3", "to_sb3")
     from zoo_bridge.adapters.sb3 import SB3Adapter
@@ -116,6 +138,7 @@ def to_sb3(
         strict=strict,
         global_state=global_state,
         monitor=monitor,
+        devices=devices,
     )
 
 

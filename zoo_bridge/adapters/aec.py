@@ -1,5 +1,6 @@
 """PettingZoo's agent-environment cycle."""
 
+import copy
 from typing import Any
 
 from pettingzoo import AECEnv
@@ -7,11 +8,17 @@ from pettingzoo import AECEnv
 from zoo_bridge.adapters.pettingzoo import PettingZooAdapter
 from zoo_bridge.core.errors import InvalidActionError
 from zoo_bridge.core.node import PyTree
-from zoo_bridge.runner.program import Report
+from zoo_bridge.runner.batch import Report
 
 
 class AECAdapter(PettingZooAdapter, AECEnv):
     """A game as a `pettingzoo.AECEnv`; see `zb.to_aec`."""
+
+    _HOST_STATE = (
+        *PettingZooAdapter._HOST_STATE,
+        *("rewards", "_cumulative_rewards", "terminations", "truncations", "infos"),
+        *("agent_selection", "_skip_agent_selection", "_waiting", "_held"),
+    )
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
         report = self._start(seed)
@@ -21,7 +28,7 @@ class AECAdapter(PettingZooAdapter, AECEnv):
 
     def observe(self, agent: str) -> PyTree:
         self._space_of(self._observation_spaces, agent)
-        return self._observation(self._runner.latest("observe"), agent)
+        return copy.deepcopy(self._observation(self._runner.latest("observe"), agent))
 
     def last(self, observe: bool = True) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         self._runner.require_running("last")

@@ -1,6 +1,7 @@
 """What every adapter offers beside its consumer's API."""
 
-from collections.abc import Callable, Iterable
+import copy
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -11,10 +12,10 @@ from gymnasium.spaces import Discrete
 from zoo_bridge.adapters.window import Window
 from zoo_bridge.core import Env
 from zoo_bridge.core.env import Statistics
-from zoo_bridge.core.errors import InvalidArgumentError, UnsupportedError
+from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, UnsupportedError
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import device_dtype, map_space, space_leaves
-from zoo_bridge.runner import Runner
+from zoo_bridge.runner import Runner, saving
 
 RENDER_MODES = ("human", "rgb_array")
 
@@ -24,6 +25,8 @@ class Adapter:
 
     render_mode: str | None
     metadata: dict[str, Any]
+    # The attributes that change as games are played.
+    _HOST_STATE: tuple[str, ...] = ()
 
     def _attach(self, runner: Runner, render_mode: str | None, strict: bool) -> None:
         game = runner.env
@@ -47,6 +50,31 @@ class Adapter:
     def game(self) -> Env:
         """The `zb.Env` stack that this adapter runs."""
         return self._runner.env
+
+    def get_state(self) -> dict[str, Any]:
+        """All that it takes to go on from here: games, keys, statistics and running opponents.
+
+        The result holds builtins and NumPy arrays only, and later steps do not change it.
+        """
+        return saving.versioned(
+            adapter=type(self).__name__,
+            runner=self._runner.saved(),
+            host={name: copy.deepcopy(getattr(self, name)) for name in self._HOST_STATE},
+        )
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Go on, bit for bit, from the `get_state()` of an adapter that was built like this one.
+
+        An opponent that its pool no longer holds is unpickled, so trust the state as a pickle.
+        """
+        saving.require_version(state)
+        if state["host"].keys() != set(self._HOST_STATE):
+            raise IncompatibleError(
+                f"The state is that of a {state['adapter']}, and this is a {type(self).__name__}."
+            )
+        host = copy.deepcopy(state["host"])
+        self._runner.restore(state["runner"])
+        vars(self).update(host)
 
     def get_statistics(self) -> dict[str, PyTree]:
         """The running statistics of the stack's wrappers, as NumPy arrays."""
@@ -88,8 +116,8 @@ class Adapter:
         """A picture of each of the first `count` copies."""
         states = self._runner.game_states("render")
         return [
-            self.game.render(jax.tree.map(lambda leaf, copy=copy: leaf[copy], states))
-            for copy in range(count)
+            self.game.render(jax.tree.map(lambda leaf, index=index: leaf[index], states))
+            for index in range(count)
         ]
 
     def _show(self) -> None:

@@ -47,5 +47,5 @@ class GymnasiumAdapter(SingleCopyAdapter, gymnasium.Env):
         """The legal actions now, as MaskablePPO asks for them."""
         sight = self._runner.latest("action_masks").sight
         if self._agent in sight.mask:
-            return sight.mask[self._agent]
+            return sight.mask[self._agent].copy()
         return blanket_mask(self.action_space, sight.active)[0]

@@ -7,7 +7,7 @@ from pettingzoo import ParallelEnv
 
 from zoo_bridge.adapters.pettingzoo import PettingZooAdapter
 from zoo_bridge.core.errors import InvalidActionError, unknown_id
-from zoo_bridge.runner.program import Report
+from zoo_bridge.runner.batch import Report
 
 ByAgent = dict[str, Any]
 
@@ -23,6 +23,8 @@ class ParallelAdapter(PettingZooAdapter, ParallelEnv):
         return self._seen(report)
 
     def step(self, actions: ByAgent) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
+        if self._over and isinstance(actions, Mapping) and not actions:
+            return {}, {}, {}, {}, {}  # as in PettingZoo's own games; `black_death` relies on it
         self._require_episode()
         report = self._play(self._checked_actions(actions))
         observations, infos = self._seen(report)
@@ -50,7 +52,7 @@ class ParallelAdapter(PettingZooAdapter, ParallelEnv):
 
     def _seen(self, report: Report) -> tuple[ByAgent, ByAgent]:
         infos = {agent: self._info(report, agent) for agent in self.agents}
-        if self._acting and not self.metadata["is_parallelizable"]:
+        if self._acting and not (self.metadata["is_parallelizable"] or self._numeric_infos):
             for info in infos.values():
                 info["active_agent"] = self._acting[0]
         return {agent: self._observation(report, agent) for agent in self.agents}, infos

@@ -3,19 +3,30 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from gymnasium import Space
 
 from zoo_bridge.adapters.single import SingleCopyAdapter
 from zoo_bridge.core import Env
-from zoo_bridge.runner.program import Report
+from zoo_bridge.runner.batch import Report
 
 
 class PettingZooAdapter(SingleCopyAdapter):
     """Agents, their spaces and their infos, as PettingZoo has them."""
 
-    def __init__(self, env: Env, render_mode: str | None = None, strict: bool = False) -> None:
+    _HOST_STATE: tuple[str, ...] = (*SingleCopyAdapter._HOST_STATE, "agents")
+
+    def __init__(
+        self,
+        env: Env,
+        render_mode: str | None = None,
+        strict: bool = False,
+        numeric_infos: bool = False,
+    ) -> None:
         super().__init__(env, render_mode, strict)
         self.metadata["is_parallelizable"] = not env.turn_based
+        self._numeric_infos = numeric_infos
+        self.np_random = np.random.default_rng()  # SuperSuit's wrappers draw from it
         self.possible_agents = list(env.agents)
         self.agents: list[str] = []
         self.observation_spaces = self._observation_spaces
@@ -27,9 +38,20 @@ class PettingZooAdapter(SingleCopyAdapter):
     def action_space(self, agent: str) -> Space:
         return self._space_of(self._action_spaces, agent)
 
+    def _start(self, seed: int | None) -> Report:
+        report = super()._start(seed)
+        if seed is not None:
+            self.np_random = np.random.default_rng(seed)
+        return report
+
+    def _notes(self, report: Report) -> dict[str, Any]:
+        return {} if self._numeric_infos else super()._notes(report)
+
     def _info(self, report: Report, agent: str) -> dict[str, Any]:
         # Flat, because TorchRL makes one tensor of each value.
         info = super()._info(report, agent)
+        if self._numeric_infos and isinstance(info.get("action_mask"), tuple):
+            del info["action_mask"]
         return dict(_flattened(info)) if info else info
 
 

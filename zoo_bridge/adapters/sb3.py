@@ -1,21 +1,29 @@
 """Stable-Baselines3's vector API."""
 
+import inspect
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import gymnasium
+import jax
 import numpy as np
 from gymnasium.vector import AutoresetMode
 from jax import Array
 from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecMonitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices
 
 from zoo_bridge.adapters.base import as_list
-from zoo_bridge.adapters.slots import SlotAdapter, ended, rows
+from zoo_bridge.adapters.slots import SlotAdapter, rows
 from zoo_bridge.core import Env, TimeStep, Wrapper, learnable
 from zoo_bridge.core.env import Actions, State
 from zoo_bridge.core.errors import IncompatibleError, ResetNeededError, UnsupportedError
+from zoo_bridge.core.node import PyTree
+from zoo_bridge.runner.batch import Report
+from zoo_bridge.runner.placement import Devices
+from zoo_bridge.runner.program import Actor
 from zoo_bridge.runner.seeding import seeds_per_copy
 from zoo_bridge.runner.views import Sight, SlotView
 
@@ -54,8 +62,20 @@ class LearnableSpaces(Wrapper):
         return state, timestep.replace(observation=observation)
 
 
+class PlayedStep(NamedTuple):
+    """One step of a rollout, for all slots."""
+
+    final: PyTree  # the observation before finished copies restarted
+    observation: PyTree
+    ended: np.ndarray
+    truncated: np.ndarray
+    results: Callable[[], tuple[Any, ...]]  # what `step` would have returned
+
+
 class SB3Adapter(SlotAdapter, VecEnv):
     """A game as a Stable-Baselines3 `VecEnv`; see `zb.to_sb3`."""
+
+    _HOST_STATE = ("_actions", "_next_seeds", "reset_infos")
 
     def __init__(
         self,
@@ -67,6 +87,7 @@ class SB3Adapter(SlotAdapter, VecEnv):
         strict: bool = False,
         global_state: bool = False,
         monitor: bool = True,
+        devices: Devices = None,
     ) -> None:
         SlotView.require_slots(env)
         self._attach_slots(
@@ -76,6 +97,7 @@ class SB3Adapter(SlotAdapter, VecEnv):
             render_mode=render_mode,
             strict=strict,
             global_state=global_state,
+            devices=devices,
             totals=monitor,
         )
         self._monitor = monitor
@@ -112,10 +134,31 @@ class SB3Adapter(SlotAdapter, VecEnv):
         actions, self._actions = self._actions, None
         report = self._runner.step(actions)
         self._show()
+        return self._results(report)
+
+    def _rollout(
+        self, actor: Actor, steps: int, seed: np.ndarray, check: Callable[[PyTree], None]
+    ) -> tuple[PyTree, list[PlayedStep]]:
+        """Let `actor` play many steps in one call; see `Runner.rollout`."""
+        records, reports = self._runner.rollout(actor, steps, seed, check)
+        columns, structure = jax.tree.flatten(reports)
+        played = []
+        for step in range(steps):
+            report = structure.unflatten([column[step, ...] for column in columns])
+            observations = (self._typed(sight.observation) for sight in report.sights)
+            flags = report.outcome.ended, report.outcome.truncated
+            played.append(PlayedStep(*observations, *flags, partial(self._results, report)))  # type: ignore[call-arg]
+        return records, played
+
+    def _observation_now(self) -> PyTree:
+        seen = self._runner.latest("A rollout").sight.observation
+        return self._typed(jax.tree.map(np.array, seen))
+
+    def _results(self, report: Report) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
         sight, outcome, final = report
         final = final or sight
         infos = self._infos(final, **{"TimeLimit.truncated": False})
-        done = ended(report)
+        done = outcome.ended
         if done.any():
             slots = np.flatnonzero(done)
             endings = {
@@ -173,12 +216,13 @@ class SB3Adapter(SlotAdapter, VecEnv):
         return [getattr(self, method_name)(*args, **kwargs)] * len(slots)
 
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
-        return [self._monitor and wrapper_class is Monitor for _ in self._get_indices(indices)]
+        wrapped = self._monitor and wrapper_class is Monitor and not _asked_by_vec_monitor()
+        return [wrapped for _ in self._get_indices(indices)]
 
     def _infos(
         self, sight: Sight, slots: np.ndarray | None = None, **constants: Any
     ) -> list[dict[str, Any]]:
-        """A dict of its own for each slot. Copying one dict is several times faster than building."""
+        """A dict of its own for each slot. Copying one is several times faster than building."""
         slots = np.arange(self.num_envs) if slots is None else slots
         columns = self._columns(sight)
         varying = {}
@@ -199,3 +243,14 @@ class SB3Adapter(SlotAdapter, VecEnv):
         elapsed = round(time.time() - self._created, 6)
         totals = zip(returns.tolist(), lengths.tolist(), strict=True)
         return [{"r": total, "l": length, "t": elapsed} for total, length in totals]
+
+
+def _asked_by_vec_monitor() -> bool:
+    """`evaluate_policy` warns if there is no `Monitor`, and `VecMonitor` if there is one.
+
+    Both ask the same question. A `VecMonitor` replaces our figures, so to it the answer is no.
+    """
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name in ("_asked_by_vec_monitor", "env_is_wrapped"):
+        frame = frame.f_back
+    return frame is not None and frame.f_code is VecMonitor.__init__.__code__

@@ -18,12 +18,14 @@ from zoo_bridge.core.masks import split_mask
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import placeholder
 from zoo_bridge.runner import Runner
-from zoo_bridge.runner.program import Report
+from zoo_bridge.runner.batch import Report
 from zoo_bridge.runner.views import AgentView
 
 
 class SingleCopyAdapter(Adapter):
     """Starts and steps one game, and reads each agent's share of a report."""
+
+    _HOST_STATE: tuple[str, ...] = ("_acting", "_over")
 
     def __init__(self, env: Env, render_mode: str | None = None, strict: bool = False) -> None:
         self._attach(Runner(env, AgentView(), 1, AutoresetMode.DISABLED), render_mode, strict)
@@ -80,7 +82,7 @@ class SingleCopyAdapter(Adapter):
     def _noted(self, report: Report) -> Report:
         active = report.sight.active.tolist()
         self._acting = [agent for agent, seat in self._seats.items() if active[seat]]
-        self._over = bool((report.outcome.terminated | report.outcome.truncated).all())
+        self._over = all(report.outcome.ended.tolist())
         self._show()
         return report
 
@@ -99,9 +101,13 @@ class SingleCopyAdapter(Adapter):
         if agent in sight.mask:
             info["action_mask"] = _sampling_mask(self._action_spaces[agent], sight.mask[agent])
         if self._over:
-            notes = self.game.annotate(map_infos(lambda value: value[None], sight.info))
-            info.update({key: as_list(column)[0] for key, column in notes.items()})
+            info.update(self._notes(report))
         return info
+
+    def _notes(self, report: Report) -> dict[str, Any]:
+        """The infos that only a finished episode has."""
+        notes = self.game.annotate(map_infos(lambda value: value[None], report.sight.info))
+        return {key: as_list(column)[0] for key, column in notes.items()}
 
 
 def _own_value(value: np.ndarray) -> Any:

@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 import numpy as np
+from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 
 from zoo_bridge.adapters.actions import ActionReader
@@ -11,8 +12,9 @@ from zoo_bridge.adapters.base import Adapter, InSpaceDtypes, map_infos
 from zoo_bridge.core import Env
 from zoo_bridge.core.errors import UnsupportedError
 from zoo_bridge.core.masks import blanket_mask
+from zoo_bridge.core.node import PyTree
 from zoo_bridge.runner import Runner
-from zoo_bridge.runner.program import Report
+from zoo_bridge.runner.placement import Devices
 from zoo_bridge.runner.views import Sight, SlotView
 
 
@@ -28,12 +30,13 @@ class SlotAdapter(Adapter):
         render_mode: str | None,
         strict: bool,
         global_state: bool,
+        devices: Devices,
         totals: bool = False,
     ) -> None:
         if global_state and env.state_space is None:
             raise UnsupportedError(f"{env.name} has no global state. Leave global_state unset.")
         view = SlotView(global_state=global_state, totals=totals)
-        self._attach(Runner(env, view, copies, mode), render_mode, strict)
+        self._attach(Runner(env, view, copies, mode, devices), render_mode, strict)
         self.agents = tuple(env.agents)
         self.num_copies = self._runner.copies
         self.num_envs = self.num_copies * len(self.agents)
@@ -44,12 +47,17 @@ class SlotAdapter(Adapter):
         if env.state_space is not None:
             self.state_space = env.state_space
 
+    @property
+    def devices(self) -> tuple[Any, ...]:
+        """The JAX devices that share the copies."""
+        return self._runner.devices
+
     def action_masks(self) -> np.ndarray:
         """bool `[num_envs, choices]`: the legal actions now, at least one in every slot."""
         sight = self._runner.latest("action_masks").sight
         if sight.mask is None:
             return blanket_mask(self._slot_action_space, sight.active)
-        return sight.mask
+        return sight.mask.copy()
 
     def _checked(self, actions: Any) -> Any:
         self._runner.require_running("step")
@@ -57,7 +65,7 @@ class SlotAdapter(Adapter):
         if self._strict and (report := self._runner.latest("step")).sight.mask is not None:
             counts = report.sight.active
             if report.final is None:
-                counts = counts & ~ended(report)
+                counts = counts & ~report.outcome.ended
             self._reader.require_legal(checked, report.sight.mask, counts)
         return checked
 
@@ -65,8 +73,11 @@ class SlotAdapter(Adapter):
         """The infos, as arrays over the slots."""
         columns = {**self._shown(sight.info), **sight.agent_info, "active": sight.active}
         if sight.global_state is not None:
-            columns["global_state"] = InSpaceDtypes(self.state_space)(sight.global_state)
+            columns["global_state"] = self._in_space(self.state_space, sight.global_state)
         return columns
+
+    def _in_space(self, space: Space, value: PyTree) -> PyTree:
+        return InSpaceDtypes(space)(value)
 
     def _notes(self, last: Sight, slots: np.ndarray) -> dict[str, np.ndarray]:
         """The infos that only the finished `slots` have."""
@@ -74,11 +85,6 @@ class SlotAdapter(Adapter):
 
     def _slot_frames(self) -> list[np.ndarray]:
         return [frame for frame in self._frames(self.num_copies) for _ in self.agents]
-
-
-def ended(report: Report) -> np.ndarray:
-    """The slots whose episode this report ends."""
-    return report.outcome.terminated | report.outcome.truncated
 
 
 def rows(tree: Any, slots: np.ndarray) -> list[Any]:

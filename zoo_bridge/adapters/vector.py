@@ -1,5 +1,6 @@
 """Gymnasium's vector API."""
 
+from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
@@ -7,9 +8,10 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from zoo_bridge.adapters.slots import SlotAdapter, ended, rows
+from zoo_bridge.adapters.slots import SlotAdapter, rows
 from zoo_bridge.core import Env
 from zoo_bridge.core.errors import InvalidArgumentError, ResetNeededError
+from zoo_bridge.runner.placement import Devices
 from zoo_bridge.runner.views import Sight, SlotView
 
 
@@ -25,11 +27,18 @@ class VectorAdapter(SlotAdapter, VectorEnv):
         render_mode: str | None = None,
         strict: bool = False,
         global_state: bool = False,
+        devices: Devices = None,
     ) -> None:
         SlotView.require_slots(env)
         mode = _autoreset_mode(autoreset_mode)
         self._attach_slots(
-            env, num_envs, mode, render_mode=render_mode, strict=strict, global_state=global_state
+            env,
+            num_envs,
+            mode,
+            render_mode=render_mode,
+            strict=strict,
+            global_state=global_state,
+            devices=devices,
         )
         self.autoreset_mode = self.metadata["autoreset_mode"] = mode
         self.single_observation_space = self._slot_observation_space
@@ -43,25 +52,18 @@ class VectorAdapter(SlotAdapter, VectorEnv):
         chosen = None
         if options is not None and "reset_mask" in options:
             chosen = self._chosen_copies(options["reset_mask"])
-        sight = self._runner.reset(seed, chosen).sight
+        first = self._reset(seed, chosen)
         if isinstance(seed, Integral):
             VectorEnv.reset(self, seed=int(seed))
         self._show()
-        present = (
-            np.ones(self.num_envs, bool) if chosen is None else chosen.repeat(len(self.agents))
-        )
-        return self._typed(sight.observation), _with_presence(self._infos(sight), present)
+        return first
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        checked = self._checked(actions)
-        if self.autoreset_mode is AutoresetMode.DISABLED:
-            self._require_no_finished_copy()
-        report = self._runner.step(checked)
+        sight, outcome, final = self._runner.step(self._checked(actions))
         self._show()
-        sight, outcome, final = report
-        infos = _with_presence(self._infos(sight), np.ones(self.num_envs, bool))
-        if (done := ended(report)).any():
-            infos.update(_with_presence(self._ending_infos(sight, final, done), done))
+        infos = with_presence(self._infos(sight), self._slots_of(None))
+        if np.count_nonzero(done := outcome.ended):
+            infos.update(with_presence(self._ending_infos(sight, final, done), done))
         observation = self._typed(sight.observation)
         return observation, outcome.reward, outcome.terminated, outcome.truncated, infos
 
@@ -74,6 +76,29 @@ class VectorAdapter(SlotAdapter, VectorEnv):
         if hasattr(self, "_runner"):  # VectorEnv closes even what failed to construct
             self._release()
 
+    def _reset(self, seed: Any, chosen: np.ndarray | None) -> tuple[Any, dict[str, Any]]:
+        sight = self._runner.reset(seed, chosen).sight
+        infos = with_presence(self._infos(sight), self._slots_of(chosen))
+        return self._typed(sight.observation), infos
+
+    def _checked(self, actions: Any) -> Any:
+        checked = super()._checked(actions)
+        if self.autoreset_mode is AutoresetMode.DISABLED:
+            self._require_no_finished_copy()
+        return checked
+
+    def _slots_of(self, copies: np.ndarray | None) -> np.ndarray:
+        return np.ones(self.num_envs, bool) if copies is None else copies.repeat(len(self.agents))
+
+    def _spread(self, notes: dict[str, np.ndarray], slots: np.ndarray) -> dict[str, np.ndarray]:
+        """Columns over all slots, from those over some."""
+        spread = {}
+        for key, column in notes.items():
+            shape = (self.num_envs, *column.shape[1:])
+            spread[key] = np.full(shape, None if column.dtype == object else 0, column.dtype)
+            spread[key][slots] = column
+        return spread
+
     def _infos(self, sight: Sight) -> dict[str, Any]:
         infos = self._columns(sight)
         if sight.mask is not None:
@@ -82,11 +107,7 @@ class VectorAdapter(SlotAdapter, VectorEnv):
 
     def _ending_infos(self, sight: Sight, final: Sight | None, done: np.ndarray) -> dict[str, Any]:
         slots = np.flatnonzero(done)
-        notes = {}
-        for key, column in self._notes(final or sight, slots).items():
-            shape = (self.num_envs, *column.shape[1:])
-            notes[key] = np.full(shape, None if column.dtype == object else 0, column.dtype)
-            notes[key][slots] = column
+        notes = self._spread(self._notes(final or sight, slots), slots)
         if final is None:
             return notes
         final_obs = np.full(self.num_envs, None, object)
@@ -110,7 +131,7 @@ class VectorAdapter(SlotAdapter, VectorEnv):
         return by_copy.all(axis=1)
 
     def _require_no_finished_copy(self) -> None:
-        if (done := ended(self._runner.latest("step"))).any():
+        if (done := self._runner.latest("step").outcome.ended).any():
             raise ResetNeededError(
                 f"The episode in slot {done.argmax()} is over and autoreset is disabled. "
                 'Call reset(options={"reset_mask": terminated | truncated}) first.'
@@ -127,10 +148,12 @@ def _autoreset_mode(mode: AutoresetMode | str) -> AutoresetMode:
         ) from None
 
 
-def _with_presence(infos: dict[str, Any], present: np.ndarray) -> dict[str, Any]:
+def with_presence(
+    infos: dict[str, Any], present: Any, own: Callable[[Any], Any] = np.ndarray.copy
+) -> dict[str, Any]:
     """Gymnasium's layout: beside each key, `_key` marks the slots that have it."""
     marked = {}
     for key, value in infos.items():
-        marked[key] = _with_presence(value, present) if isinstance(value, dict) else value
-        marked[f"_{key}"] = present.copy()
+        marked[key] = with_presence(value, present, own) if isinstance(value, dict) else value
+        marked[f"_{key}"] = own(present)
     return marked

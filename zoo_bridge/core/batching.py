@@ -1,5 +1,6 @@
 """Pure helpers for code that is written for one copy and runs on many."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ from jax import Array
 from zoo_bridge.core.node import PyTree
 
 COPY_AXIS = "zoo_bridge_copies"
+DEVICE_AXIS = "zoo_bridge_devices"
 T = TypeVar("T")
 
 
@@ -21,20 +23,30 @@ def over_copies(function: Callable[..., T]) -> Callable[..., T]:
 def sum_over_copies(tree: PyTree) -> PyTree:
     """The sum over the copies of a `VecEnv` or an adapter; without one, `tree` itself.
 
-    Call it in `step` only: `reset` and `restart` may run on a part of the copies.
+    Call it in `step` only, and under no branch: `reset`, `restart` and a branch may run on a part
+    of the copies, while the other devices wait for their sum.
     """
-    try:
-        return jax.lax.psum(tree, COPY_AXIS)
-    except NameError:  # JAX's way to say that no vmap binds the axis
-        return tree
+    for axis in _bound_axes():
+        tree = jax.lax.psum(tree, axis)
+    return tree
 
 
 def copy_index() -> Array:
     """Which copy of a `VecEnv` or an adapter this is; without one, 0. Call it in `reset` only."""
-    try:
-        return jax.lax.axis_index(COPY_AXIS)
-    except NameError:
-        return jnp.int32(0)
+    index = jnp.int32(0)
+    for axis in reversed(_bound_axes()):
+        index = index * jax.lax.axis_size(axis) + jax.lax.axis_index(axis)
+    return index
+
+
+def _bound_axes() -> list[str]:
+    """The axes that the copies lie along, from the inside out."""
+    axes = []
+    for axis in (COPY_AXIS, DEVICE_AXIS):
+        with contextlib.suppress(NameError):  # JAX's way to say that nothing binds the axis
+            jax.lax.axis_size(axis)
+            axes.append(axis)
+    return axes
 
 
 @jax.custom_batching.custom_vmap

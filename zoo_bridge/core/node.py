@@ -72,6 +72,11 @@ class Node:
             del vars(clone)["_static"]
         return clone
 
+    @property
+    def _identity(self) -> object:
+        """An object that this node shares only with copies that differ in traced attributes."""
+        return self._flatten()[1]
+
     def _flatten(self) -> tuple[list[Any], _Static]:
         attributes = vars(self)
         # Kept, so that a cached property which fills in later does not look like another node.

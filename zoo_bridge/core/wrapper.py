@@ -199,3 +199,9 @@ class StatefulWrapper(Wrapper):
 def layers(env: Env) -> list[Env]:
     """The stack from its outermost wrapper down to the game."""
     return [env, *layers(env.env)] if isinstance(env, Wrapper) else [env]
+
+
+def overrides(env: Env, method: str) -> bool:
+    """Whether any layer of the stack has a `method` of its own."""
+    inherited = getattr(Env, method), getattr(Wrapper, method)
+    return any(getattr(type(layer), method) not in inherited for layer in layers(env))

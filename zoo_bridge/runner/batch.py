@@ -9,12 +9,12 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from jax import Array
 
-from zoo_bridge.core import Env, Wrapper
+from zoo_bridge.core import Env
 from zoo_bridge.core.batching import over_copies, select, strongly_typed
 from zoo_bridge.core.env import State
 from zoo_bridge.core.errors import IncompatibleError
 from zoo_bridge.core.node import PyTree
-from zoo_bridge.core.wrapper import layers
+from zoo_bridge.core.wrapper import overrides
 from zoo_bridge.runner.seeding import key_at
 from zoo_bridge.runner.views import Outcome, Sight, View
 
@@ -40,6 +40,11 @@ class Report(NamedTuple):
     outcome: Outcome
     final: Sight | None  # with SAME_STEP: the sight before finished copies restarted
 
+    @property
+    def sights(self) -> tuple[Sight, ...]:
+        """The sights in the order of their moments."""
+        return (self.sight,) if self.final is None else (self.final, self.sight)
+
 
 @dataclasses.dataclass(frozen=True)
 class Batch:
@@ -49,35 +54,31 @@ class Batch:
     view: View
     mode: AutoresetMode
 
-    def start(self, positions: Array) -> tuple[Copy, Sight]:
-        """Copies that carry nothing over from earlier episodes."""
-        return over_copies(self._begin)(positions)
+    def blank(self, positions: Array) -> tuple[Copy, Report]:
+        """Results with the shapes of a step's. They come from `reset`, which traces sooner."""
 
-    def blank_report(self, positions: Array) -> Report:
-        """A report with the shapes of a step's. It comes from `reset`, which traces sooner."""
-
-        def report(position: Array) -> Report:
+        def blank(position: Array) -> tuple[Copy, Report]:
             game, first = strongly_typed(self.env.reset(key_at(position)))
             memory, sight = self.view.begin(self.env, game, first)
             outcome = self.view.advance(self.env, memory, game, first)[2]
-            return Report(sight, outcome, sight if self.mode is AutoresetMode.SAME_STEP else None)
+            final = sight if self.mode is AutoresetMode.SAME_STEP else None
+            copy = Copy(game, position, position[1], first.done, memory)
+            return copy, Report(sight, outcome, final)
 
-        return over_copies(report)(positions)
+        return over_copies(blank)(positions)
 
     def reset(
         self, old: Copy, before: Report, streams: Array, seeded: Array, chosen: Array, afresh: Array
     ) -> tuple[Copy, Report]:
         """Reset the `chosen` copies; those that are `seeded` go to the start of their stream."""
         positions = select(seeded, streams, jax.vmap(_next_episode)(old))
-        restarts = (type(layer).restart for layer in layers(self.env))
-        if all(restart in (Env.restart, Wrapper.restart) for restart in restarts):
-            new, sight = self.start(positions)
-        else:
+        begin = over_copies(self._begin)
+        if overrides(self.env, "restart"):
             new, sight = jax.lax.cond(
-                afresh,
-                lambda: self.start(positions),
-                lambda: over_copies(self._begin)(positions, old),
+                afresh, lambda: begin(positions), lambda: begin(positions, old)
             )
+        else:
+            new, sight = begin(positions)
         after = jax.tree.map(jnp.zeros_like, before)._replace(sight=sight)
         return select(chosen, (new, after), (old, before))
 

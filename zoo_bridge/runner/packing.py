@@ -33,9 +33,10 @@ class Packing:
     """Converts trees shaped like `template` to lists of buffers and back.
 
     The first buffer holds all small leaves as 32-bit words; the others are the remaining leaves.
+    Leaves that are spread over devices cannot be `joined`.
     """
 
-    def __init__(self, template: PyTree) -> None:
+    def __init__(self, template: PyTree, joined: bool = True) -> None:
         self.template = template
         self._leaves, self._structure = jax.tree.flatten(template)
         self._packed: list[_Place] = []
@@ -43,12 +44,14 @@ class Packing:
         self._words = 0
         for index, leaf in enumerate(self._leaves):
             size = math.prod(leaf.shape)
-            if size <= _MOST_ELEMENTS and _fits_a_word(leaf):
+            if joined and size <= _MOST_ELEMENTS and _fits_a_word(leaf):
                 span = slice(self._words, self._words + size)
                 self._packed.append(_Place(index, span, leaf.shape, np.dtype(leaf.dtype)))
                 self._words += size
             else:
                 self._loose.append(index)
+        words = jax.ShapeDtypeStruct((self._words,), np.int32)
+        self.shapes = [words, *(self._leaves[index] for index in self._loose)]
 
     def fits(self, other: "Packing") -> bool:
         """Whether both have the same buffers."""
@@ -87,14 +90,6 @@ class Packing:
         """The tree as NumPy arrays that the caller may keep and change."""
         return self.unpack([np.asarray(buffer).copy() for buffer in buffers])
 
-    def blank(self) -> list[Any]:
-        """Buffers of zeros."""
-        loose = (self._leaves[index] for index in self._loose)
-        return [zeros(jax.ShapeDtypeStruct((self._words,), np.int32)), *map(zeros, loose)]
-
-
-def zeros(like: Any) -> Array:
-    """Zeros on the device, with no compile for each shape as `jnp.zeros` has."""
-    if jax.dtypes.issubdtype(like.dtype, jax.dtypes.extended):
-        return jnp.zeros(like.shape, like.dtype)
-    return jax.device_put(np.zeros(like.shape, like.dtype))
+    def view(self, buffers: Sequence[Array]) -> PyTree:
+        """The tree as NumPy arrays that may share the buffers' memory."""
+        return self.unpack([np.asarray(buffer) for buffer in buffers])

@@ -1,6 +1,8 @@
-"""The compiled reset and step of a batch of copies."""
+"""The compiled calls that run a batch of copies, over packed buffers."""
 
 import functools
+import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,184 +11,165 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from jax import Array
 
-from zoo_bridge.core import Env, Wrapper
-from zoo_bridge.core.batching import over_copies, select, strongly_typed
+from zoo_bridge.core import Env
+from zoo_bridge.core.batching import over_copies
 from zoo_bridge.core.compiling import tuned_jit
-from zoo_bridge.core.env import State
-from zoo_bridge.core.errors import IncompatibleError
 from zoo_bridge.core.node import PyTree
-from zoo_bridge.core.wrapper import layers
+from zoo_bridge.core.wrapper import overrides
+from zoo_bridge.runner.batch import Batch, Copy, Report
 from zoo_bridge.runner.packing import Packing
-from zoo_bridge.runner.seeding import key_at
-from zoo_bridge.runner.views import Outcome, Sight, View
+from zoo_bridge.runner.placement import Placement
+from zoo_bridge.runner.vetting import vetted
+from zoo_bridge.runner.views import Sight, View
 
 Buffers = list[Any]
-
-# Above this many copies, a restart runs on parts of the batch that hold only finished ones.
-_RESTART_ALL_UP_TO = 32
-_RESTART_PARTS = 8
+# actor(sight, key) -> (the slots' actions, a record of the choice). It is a pytree.
+Actor = Callable[[Sight, Array], tuple[PyTree, PyTree]]
 
 
-class Copy(NamedTuple):
-    """All that one copy carries from step to step."""
+class Layout(NamedTuple):
+    """All that shapes a program, but for its environment."""
 
-    game: State
-    position: Array  # its seed's stream, plus (episode, step)
-    origin: Array  # the second word at step 0
-    done: Array
-    view: PyTree
+    view: View
+    copies: int
+    mode: AutoresetMode
+    placement: Placement
 
 
-class Report(NamedTuple):
-    """What one call brings to the host."""
+class Digest(NamedTuple):
+    """The little that the host must know of a step whose arrays stay on the device."""
 
-    sight: Sight
-    outcome: Outcome
-    final: Sight | None  # with SAME_STEP: the sight before finished copies restarted
+    refused: Array  # the actions were unsound, or a finished copy had to be reset first
+    any_ended: Array
+    infos: list[PyTree]  # of the final and the next sight, if the game reads them on the host
 
 
 class Program:
-    """Pure functions over packed buffers, for one structure of environment.
+    """Pure functions for one structure of environment.
 
     The environment's leaves are arguments, so new weights or parameters run without a recompile.
     Nothing is donated: a call that fails or is interrupted leaves the last state usable.
     """
 
-    def __init__(self, env: Env, view: View, copies: int, mode: AutoresetMode) -> None:
-        self._view, self._copies, self._mode = view, copies, mode
+    def __init__(self, env: Env, layout: Layout) -> None:
+        self.layout = layout
         self._signature = _signature(env)
         self._structure = jax.tree.structure(env)
-        self._carries_over = any(
-            type(layer).restart not in (Env.restart, Wrapper.restart) for layer in layers(env)
-        )
+        self._game = env.unwrapped._identity
         self._action_shapes = jax.tree.map(
-            lambda leaf: jax.ShapeDtypeStruct((copies, *leaf.shape), leaf.dtype),
-            view.blank_actions(env),
+            lambda leaf: jax.ShapeDtypeStruct((layout.copies, *leaf.shape), leaf.dtype),
+            layout.view.blank_actions(env),
         )
-        positions = jax.ShapeDtypeStruct((copies, 2), np.uint32)
-        state, sight = jax.eval_shape(self._begin_all, env, positions)
-        self._report_shapes = Report(
-            sight,
-            jax.eval_shape(self._blank_outcome, env, state),
-            sight if mode is AutoresetMode.SAME_STEP else None,
+        positions = jax.ShapeDtypeStruct((layout.copies, 2), np.uint32)
+        state, self._report_shapes = jax.eval_shape(
+            lambda env, positions: self._batch(env).blank(positions), env, positions
         )
-        self.state = Packing(state)
-        self.report = Packing(jax.eval_shape(self._for_host, self._report_shapes))
-        self.actions = Packing(jax.eval_shape(self._for_host, self._action_shapes))
-        self.reset = tuned_jit(self._reset)
-        self.step = tuned_jit(self._step)
+        packing = functools.partial(Packing, joined=not layout.placement.sharded)
+        self.state = packing(state)
+        self.report = packing(jax.eval_shape(self._for_host, self._report_shapes))
+        self.actions = packing(jax.eval_shape(self._for_host, self._action_shapes))
+
+        split = layout.placement.split
+        self.reset = tuned_jit(self._reset, out_shardings=split)
+        self.step = tuned_jit(self._step, out_shardings=split)
+        self.step_on_device = tuned_jit(self._step_on_device, out_shardings=(split, split, None))
+        self.hand_over = tuned_jit(self._hand_over, out_shardings=(split, None))
+        self.rollout = tuned_jit(self._rollout, static_argnums=0, out_shardings=(split, None))
         self.unpack = tuned_jit(self.state.unpack)
-        self.pack = tuned_jit(self.state.pack)
+        self.pack = tuned_jit(self.state.pack, out_shardings=split)
         self.global_state = tuned_jit(functools.partial(self._read, "global_state"))
         self.statistics = tuned_jit(functools.partial(self._read, "statistics"))
+
+    @classmethod
+    def of(cls, env: Env, layout: Layout) -> "Program":
+        """A program for `env`. Adapters over one game object share it, and so compile once."""
+        for program in list(_IN_USE):
+            same_game = program._game is env.unwrapped._identity
+            if same_game and program.layout == layout and program.runs(env):
+                return program
+        program = cls(env, layout)
+        _IN_USE.add(program)
+        return program
 
     def runs(self, env: Env) -> bool:
         """Whether `env` differs from the one that this was built for in values only."""
         return _signature(env) == self._signature
 
     def _reset(
-        self,
-        data: Buffers,
-        state: Buffers,
-        report: Buffers,
-        streams: Array,
-        seeded: Array,
-        chosen: Array,
-        afresh: Array,
+        self, data: Buffers, state: Buffers, report: Buffers, orders: PyTree, afresh: Array
     ) -> tuple[Buffers, Buffers]:
-        """Reset the `chosen` copies; those that are `seeded` go to the start of their stream."""
-        env = self._structure.unflatten(data)
-        old = self.state.unpack(state)
-        positions = select(seeded, streams, jax.vmap(_next_episode)(old))
-        if self._carries_over:
-            new, sight = jax.lax.cond(
-                afresh,
-                lambda: self._begin_all(env, positions),
-                lambda: over_copies(lambda *one: self._begin(env, *one))(positions, old),
-            )
-        else:
-            new, sight = self._begin_all(env, positions)
+        def reset(shared: tuple[Env, Array], own: PyTree) -> tuple[Copy, Report]:
+            return self._batch(shared[0]).reset(*own, afresh=shared[1])
+
         before = _reshaped(self.report.unpack(report), self._report_shapes)
-        blank = jax.tree.map(jnp.zeros_like, before)
-        after = select(chosen, blank._replace(sight=sight), before)
-        return self.state.pack(select(chosen, new, old)), self.report.pack(self._for_host(after))
+        copies, after = self.layout.placement.on_each(reset)(
+            (self._structure.unflatten(data), afresh), (self.state.unpack(state), before, *orders)
+        )
+        return self._packed(copies, self._for_host(after))
 
     def _step(self, data: Buffers, state: Buffers, actions: Buffers) -> tuple[Buffers, Buffers]:
+        env, old = self._structure.unflatten(data), self.state.unpack(state)
+        return self._packed(*self._stepped(env, old, self.actions.unpack(actions)))
+
+    def _step_on_device(
+        self, data: Buffers, state: Buffers, actions: PyTree
+    ) -> tuple[tuple[Buffers, Buffers], Report, Digest]:
+        env, old = self._structure.unflatten(data), self.state.unpack(state)
+        actions, sound = vetted(env.action_space(env.agents[0]), actions)
+        if self.layout.mode is AutoresetMode.DISABLED:
+            sound &= ~old.done.any()
+        copies, report = self._stepped(env, old, actions)
+        return self._packed(copies, report), *_handed(env, report, ~sound)
+
+    def _hand_over(self, data: Buffers, report: Buffers) -> tuple[Report, Digest]:
         env = self._structure.unflatten(data)
-        old = self.state.unpack(state)
-        chosen = _reshaped(self.actions.unpack(actions), self._action_shapes)
-        new, sight, outcome = over_copies(lambda *one: self._advance(env, *one))(old, chosen)
-        _require_same_trees(env, "state", old.game, new.game)
-        _require_same_trees(env, "timestep", self._report_shapes.sight, sight)
-        final = None
-        if self._mode is AutoresetMode.SAME_STEP:
-            final = sight
-            new, sight = self._restart_where(env, new.done, new, sight)
-        elif self._mode is AutoresetMode.NEXT_STEP:
-            # The finished copies stepped too, which keeps their shared statistics up to date.
-            new, sight = self._restart_where(env, old.done, new, sight)
-            outcome = select(old.done, jax.tree.map(jnp.zeros_like, outcome), outcome)
-        return self.state.pack(new), self.report.pack(self._for_host(Report(sight, outcome, final)))
+        return _handed(env, self.report.unpack(report), jnp.bool(False))
+
+    def _rollout(
+        self, steps: int, data: Buffers, state: Buffers, report: Buffers, actor: Actor, seed: Array
+    ) -> tuple[tuple[Buffers, Buffers], tuple[PyTree, Report]]:
+        env = self._structure.unflatten(data)
+
+        def step(last: tuple[Copy, Report], key: Array) -> PyTree:
+            actions, record = actor(last[1].sight, key)
+            copies, report = self._stepped(env, last[0], actions)
+            return (copies, report), (record, report)
+
+        keys = jax.random.split(jax.random.wrap_key_data(seed, impl="threefry2x32"), steps)
+        start = self.state.unpack(state), self.report.unpack(report)
+        end, history = jax.lax.scan(step, start, keys)
+        return self._packed(*end), history
 
     def _read(self, method: str, data: Buffers, state: Buffers) -> PyTree:
         env = self._structure.unflatten(data)
         return over_copies(getattr(env, method))(self.state.unpack(state).game)
 
-    def _begin(self, env: Env, position: Array, old: Copy | None = None) -> tuple[Copy, Sight]:
-        key = key_at(position)
-        game, first = strongly_typed(env.reset(key) if old is None else env.restart(old.game, key))
-        memory, sight = self._view.begin(env, game, first)
-        return Copy(game, position, position[1], jnp.bool(False), memory), sight
+    def _batch(self, env: Env) -> Batch:
+        return Batch(env, self.layout.view, self.layout.mode)
 
-    def _begin_all(self, env: Env, positions: Array) -> tuple[Copy, Sight]:
-        return over_copies(lambda position: self._begin(env, position))(positions)
+    def _stepped(self, env: Env, old: Copy, actions: PyTree) -> tuple[Copy, Report]:
+        def step(env: Env, own: tuple[Copy, PyTree]) -> tuple[Copy, Report]:
+            return self._batch(env).step(*own, like=self._report_shapes.sight)
 
-    def _advance(self, env: Env, old: Copy, actions: PyTree) -> tuple[Copy, Sight, Outcome]:
-        position = old.position + np.array([0, 1], np.uint32)
-        stepped = env.step(old.game, self._view.game_actions(env, actions), key_at(position))
-        game, timestep = strongly_typed(stepped)
-        memory, sight, outcome = self._view.advance(env, old.view, game, timestep)
-        return Copy(game, position, old.origin, timestep.done, memory), sight, outcome
+        by_copy = _reshaped(actions, self._action_shapes)
+        copies, report = self.layout.placement.on_each(step)(env, (old, by_copy))
+        return copies, self._for_host(report)
 
-    def _blank_outcome(self, env: Env, copies: Copy) -> Outcome:
-        """An outcome's shapes, taken from `reset`, which is quicker to trace than `step`."""
-
-        def outcome(copy: Copy) -> Outcome:
-            return self._view.advance(env, copy.view, *env.reset(key_at(copy.position)))[2]
-
-        return over_copies(outcome)(copies)
-
-    def _restart_where(
-        self, env: Env, due: Array, copies: Copy, sight: Sight
-    ) -> tuple[Copy, Sight]:
-        restart = over_copies(lambda old: self._begin(env, _next_episode(old), old))
-
-        def restart_all() -> tuple[Copy, Sight]:
-            return select(due, restart(copies), (copies, sight))
-
-        def restart_in_parts() -> tuple[Copy, Sight]:
-            size = -(-self._copies // _RESTART_PARTS)
-            (order,) = jnp.nonzero(due, size=size * _RESTART_PARTS, fill_value=self._copies)
-
-            def restart_part(part: Array, whole: tuple[Copy, Sight]) -> tuple[Copy, Sight]:
-                rows = jax.lax.dynamic_slice_in_dim(order, part * size, size)
-                fresh = restart(jax.tree.map(lambda leaf: leaf.at[rows].get(mode="clip"), whole[0]))
-                return jax.tree.map(
-                    lambda leaf, new: leaf.at[rows].set(new, mode="drop"), whole, fresh
-                )
-
-            return jax.lax.fori_loop(0, -(-due.sum() // size), restart_part, (copies, sight))
-
-        few = self._copies <= _RESTART_ALL_UP_TO
-        restart_due = restart_all if few else restart_in_parts
-        return jax.lax.cond(due.any(), restart_due, lambda: (copies, sight))
+    def _packed(self, copies: Copy, report: Report) -> tuple[Buffers, Buffers]:
+        return self.state.pack(copies), self.report.pack(report)
 
     def _for_host(self, tree: PyTree) -> PyTree:
-        return jax.tree.map(lambda leaf: leaf.reshape(self._view.host_shape(leaf.shape)), tree)
+        shape = self.layout.view.host_shape
+        return jax.tree.map(lambda leaf: leaf.reshape(shape(leaf.shape)), tree)
 
 
-def _next_episode(copy: Copy) -> Array:
-    return jnp.stack([copy.position[0] + 1, copy.origin])
+_IN_USE: weakref.WeakSet[Program] = weakref.WeakSet()
+
+
+def _handed(env: Env, report: Report, refused: Array) -> tuple[Report, Digest]:
+    read_on_host = overrides(env, "fault") or overrides(env, "annotate")
+    infos = [sight.info for sight in report.sights] if read_on_host else []
+    return report, Digest(refused, report.outcome.ended.any(), infos)
 
 
 def _reshaped(tree: PyTree, like: PyTree) -> PyTree:
@@ -195,21 +178,5 @@ def _reshaped(tree: PyTree, like: PyTree) -> PyTree:
 
 def _signature(env: Env) -> Any:
     leaves, structure = jax.tree.flatten(env)
-    return structure, [(jnp.shape(leaf), jnp.result_type(leaf)) for leaf in leaves]
-
-
-def _require_same_trees(env: Env, what: str, from_reset: PyTree, from_step: PyTree) -> None:
-    before, after = (
-        {
-            jax.tree_util.keystr(path): f"{leaf.dtype}{list(leaf.shape[1:])}"
-            for path, leaf in jax.tree.leaves_with_path(tree)
-        }
-        for tree in (from_reset, from_step)
-    )
-    for path in {**before, **after}:
-        if before.get(path) != after.get(path):
-            raise IncompatibleError(
-                f"In {env.name}, {what}{path} is {before.get(path, 'missing')} from reset but "
-                f"{after.get(path, 'missing')} from step. They must return the same tree, shapes "
-                "and dtypes; zb.check(env) lists such faults."
-            )
+    shapes = [(jnp.shape(leaf), jnp.result_type(leaf)) for leaf in leaves]
+    return structure, shapes, jnp.result_type(float)

@@ -1,6 +1,6 @@
 """Owns a batch of running games: one compiled call and one trip to the host for each step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -13,15 +13,19 @@ from zoo_bridge.core.batching import over_copies
 from zoo_bridge.core.env import State, Statistics
 from zoo_bridge.core.errors import (
     ClosedError,
+    IncompatibleError,
     InvalidArgumentError,
     ResetNeededError,
     unknown_id,
     whole_number,
 )
+from zoo_bridge.core.forking import require_own_jax
 from zoo_bridge.core.node import PyTree
-from zoo_bridge.runner.packing import zeros
-from zoo_bridge.runner.program import Buffers, Copy, Program, Report
-from zoo_bridge.runner.seeding import seeds_per_copy, stream
+from zoo_bridge.runner import saving
+from zoo_bridge.runner.batch import Copy, Report
+from zoo_bridge.runner.placement import Devices, Placement
+from zoo_bridge.runner.program import Actor, Buffers, Digest, Layout, Program
+from zoo_bridge.runner.seeding import Seeding, seeds_per_copy, stream
 from zoo_bridge.runner.views import View
 
 MAX_COPIES = 2**22
@@ -33,19 +37,23 @@ class _Moment(NamedTuple):
     env: Env
     data: Buffers
     program: Program
-    state: Buffers | None = None
-    report: Buffers | None = None
+    state: Any = None  # buffers, once the games run
+    report: Any = None
+
+    def advanced(self, buffers: tuple[Buffers, Buffers]) -> "_Moment":
+        return _Moment(self.env, self.data, self.program, *buffers)
 
 
 class Runner:
     """Runs `copies` of a stack. `VecEnv` and `AutoReset` in it are left out: that is done here."""
 
-    def __init__(self, env: Env, view: View, copies: int, mode: AutoresetMode) -> None:
+    def __init__(
+        self, env: Env, view: View, copies: int, mode: AutoresetMode, devices: Devices = None
+    ) -> None:
+        require_own_jax()
         self.copies = whole_number("num_envs", copies, maximum=MAX_COPIES)
-        self.mode = mode
-        self._view = view
-        self._seeded = False
-        self._needs_entropy = True
+        self._layout = Layout(view, self.copies, mode, Placement.of(self.copies, devices))
+        self._seeding = Seeding()
         self._closed = False
         self._moment = self._unstarted(env.plain())
 
@@ -53,38 +61,83 @@ class Runner:
     def env(self) -> Env:
         return self._moment.env
 
-    def reset(self, seed: Any = None, chosen: np.ndarray | None = None) -> Report:
+    @property
+    def devices(self) -> tuple[Any, ...]:
+        return self._layout.placement.devices
+
+    def reset(
+        self, seed: Any = None, chosen: np.ndarray | None = None, on_device: bool = False
+    ) -> Report:
         """Reset all copies, or the `chosen` ones. Only seeding all of them starts afresh."""
         seeds = seeds_per_copy(seed, self.copies)
         if chosen is None:
             chosen = np.ones(self.copies, bool)
         elif not chosen.all():
             self._running("A reset of some copies")
-        env, data, program, state, report = self._followed(self._open())
+        moment = self._followed(self._open())
+        _, data, program, state, report = moment
         given = np.array([one is not None for one in seeds]) & chosen
-        seeded = given | (chosen & self._needs_entropy)
+        seeding = self._seeding
+        seeded = given | (chosen & seeding.needs_entropy)
         streams = np.zeros((self.copies, 2), np.uint32)
         for copy in np.flatnonzero(seeded):
             streams[copy] = stream(seeds[copy])
-        afresh = np.bool_(state is None or given.all())
+        afresh = self._shared(np.bool_(state is None or given.all()))
         if state is None:
-            state, report = program.state.blank(), program.report.blank()
-        buffers = program.reset(data, state, report, streams, seeded, chosen, afresh)
-        fetched = self._commit(_Moment(env, data, program, *buffers))
-        self._seeded |= bool(given.any())
-        self._needs_entropy &= not chosen.all()
-        return fetched
+            state, report = self._split(saving.zeros([program.state.shapes, program.report.shapes]))
+        orders = self._split((streams, seeded, chosen))
+        moment = moment.advanced(program.reset(data, state, report, orders, afresh))
+        if on_device:
+            result, digest = program.hand_over(data, moment.report)
+            self._commit(moment, jax.device_get(digest.infos))
+        else:
+            result = self._fetched(moment)
+        self._seeding = seeding.after_reset(given, chosen)
+        return result
 
     def step(self, actions: PyTree) -> Report:
         """Step every copy. `actions` are checked NumPy arrays, laid out as the view has them."""
-        env, data, program, state, _ = self._followed(self._running("step"))
-        buffers = program.step(data, state, program.actions.pack_on_host(actions))
-        return self._commit(_Moment(env, data, program, *buffers))
+        moment = self._followed(self._running("step"))
+        packed = moment.program.actions.pack_on_host(actions)
+        # The call itself carries the actions over, several times faster than `device_put` would.
+        with jax.transfer_guard_host_to_device("allow"):
+            buffers = moment.program.step(moment.data, moment.state, packed)
+        return self._fetched(moment.advanced(buffers))
+
+    def step_on_device(self, actions: PyTree) -> tuple[Report, Digest]:
+        """Step with unchecked arrays, and leave the report on the device.
+
+        If the digest says `refused`, nothing has changed.
+        """
+        moment = self._followed(self._running("step"))
+        step = moment.program.step_on_device
+        buffers, report, digest = step(moment.data, moment.state, self._split(actions))
+        digest = jax.device_get(digest)
+        if not digest.refused:
+            self._commit(moment.advanced(buffers), digest.infos)
+        return report, digest
+
+    def rollout(
+        self, actor: Actor, steps: int, seed: np.ndarray, check: Callable[[PyTree], None]
+    ) -> tuple[PyTree, Report]:
+        """Let `actor` play `steps` steps in one call. Returns its records and the reports, stacked.
+
+        If `check(records)` raises, nothing has changed.
+        """
+        moment = self._followed(self._running("A rollout"))
+        buffers, history = moment.program.rollout(
+            steps, moment.data, moment.state, moment.report, *self._shared((actor, seed))
+        )
+        records, reports = jax.tree.map(np.array, jax.device_get(history))
+        check(records)
+        infos = [sight.info for sight in reports.sights]
+        self._commit(moment.advanced(buffers), jax.tree.map(np.concatenate, infos))
+        return records, reports
 
     def latest(self, purpose: str) -> Report:
-        """The last report once more, in arrays of its own."""
+        """The last report once more, in arrays that must not be changed or handed out."""
         moment = self._running(purpose)
-        return moment.program.report.fetch(moment.report)  # type: ignore[arg-type]
+        return moment.program.report.view(moment.report)
 
     def require_running(self, purpose: str) -> None:
         self._running(purpose)
@@ -99,11 +152,10 @@ class Runner:
         return jax.tree.map(np.array, moment.program.global_state(moment.data, moment.state))
 
     def statistics(self) -> dict[str, PyTree]:
-        env = self.env
-        if self._moment.state is not None:
+        env, data, program, state, _ = self._moment
+        if state is not None:
             return jax.tree.map(
-                lambda leaf: np.array(leaf[0]),
-                self._moment.program.statistics(self._moment.data, self._moment.state),
+                lambda leaf: np.array(leaf)[0, ...], program.statistics(data, state)
             )
         initial = jax.jit(lambda env: env.statistics(env.reset(jax.random.key(0))[0]))
         return jax.tree.map(np.array, initial(env))
@@ -131,11 +183,36 @@ class Runner:
         moment = self._followed(self._open())
         self._moment = self._moved(moment, change(moment.env))
 
+    def saved(self) -> dict[str, Any]:
+        """All that a runner built like this one needs to go on from here."""
+        moment = self._running("get_state")
+        return {
+            **_arrays_of(moment),
+            "made_for": self._description(),
+            "settings": moment.env._settings(_on_host(moment).game),
+            "seeding": self._seeding._asdict(),
+        }
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        moment = self._followed(self._open())
+        for name, own in self._description().items():
+            if saved["made_for"][name] != own:
+                raise IncompatibleError(
+                    f"The state was saved with {name} {saved['made_for'][name]}, and this "
+                    f"environment has {own}. Build it as the saved one was built."
+                )
+        copies = saving.in_containers(moment.program.state.template, saved["copies"])
+        env, games = moment.env._with_settings(saved["settings"], copies.game)
+        arrays = {**saved, "copies": saving.as_dicts(copies._replace(game=games))}
+        self._moment = self._resumed(env, arrays, moment.program)
+        self._seeding = Seeding(**saved["seeding"])
+
     def close(self) -> None:
         """Refuse further play. Statistics stay readable, for snapshots of a finished run."""
         self._closed = True
 
     def _open(self) -> _Moment:
+        require_own_jax()
         if self._closed:
             raise ClosedError("This environment is closed. Make a new one.")
         return self._moment
@@ -146,17 +223,39 @@ class Runner:
             raise ResetNeededError(f"{purpose} needs a running game. Call reset() first.")
         return moment
 
-    def _commit(self, moment: _Moment) -> Report:
-        report: Report = moment.program.report.fetch(moment.report)  # type: ignore[arg-type]
-        for sight in (report.final, report.sight):
-            if sight is not None and (fault := moment.env.fault(sight.info)) is not None:
-                raise fault
-        self._moment = moment
+    def _fetched(self, moment: _Moment) -> Report:
+        report: Report = moment.program.report.fetch(moment.report)
+        self._commit(moment, [sight.info for sight in report.sights])
         return report
 
-    def _unstarted(self, env: Env) -> _Moment:
-        program = Program(env, self._view, self.copies, self.mode)
-        return _Moment(env, jax.device_put(jax.tree.leaves(env)), program)
+    def _commit(self, moment: _Moment, infos: Iterable[PyTree]) -> None:
+        for info in infos:
+            if (fault := moment.env.fault(info)) is not None:
+                raise fault
+        self._moment = moment
+        self._seeding = self._seeding.after_play()
+
+    def _split(self, tree: PyTree) -> PyTree:
+        return jax.device_put(tree, self._layout.placement.split)
+
+    def _shared(self, tree: PyTree) -> PyTree:
+        return jax.device_put(tree, self._layout.placement.shared)
+
+    def _unstarted(self, env: Env, program: Program | None = None) -> _Moment:
+        if program is None or not program.runs(env):
+            program = Program.of(env, self._layout)
+        return _Moment(env, self._shared(jax.tree.leaves(env)), program)
+
+    def _resumed(self, env: Env, arrays: Mapping[str, Any], program: Program | None) -> _Moment:
+        moment = self._unstarted(env, program)
+        state, report = (
+            packing.pack_on_host(saving.fitted(packing.template, saving.as_dicts(arrays[name])))
+            for name, packing in (
+                ("copies", moment.program.state),
+                ("report", moment.program.report),
+            )
+        )
+        return moment.advanced(self._split((state, report)))
 
     def _followed(self, moment: _Moment) -> _Moment:
         if not moment.env.outdated:
@@ -165,33 +264,48 @@ class Runner:
         return self._moved(moment, moment.env.refreshed(games))
 
     def _moved(self, moment: _Moment, env: Env) -> _Moment:
-        if moment.program.runs(env):
-            return moment._replace(env=env, data=jax.device_put(jax.tree.leaves(env)))
-        moved = self._unstarted(env)
+        moved = self._unstarted(env, moment.program)
         if moment.state is None or moved.program.state.fits(moment.program.state):
-            return moved._replace(state=moment.state, report=moment.report)
+            return moved.advanced((moment.state, moment.report))
         # A new kind of opponent may bring a new kind of memory, which no running game uses yet.
-        old = dict(jax.tree.leaves_with_path(moment.program.unpack(moment.state)))
-        copies = jax.tree.map_with_path(
-            lambda path, like: old[path] if path in old else zeros(like),
-            moved.program.state.template,
-        )
-        return moved._replace(state=moved.program.pack(copies), report=moment.report)
+        return self._resumed(env, _arrays_of(moment), moved.program)
+
+    def _description(self) -> dict[str, Any]:
+        return {
+            "the game": repr(self.env),
+            "the time limit": self.env.time_limit,
+            "num_envs": self.copies,
+            "autoreset_mode": self._layout.mode.value,
+        }
 
     def __getstate__(self) -> dict[str, Any]:
+        view, copies, mode, placement = self._layout
         moment = self._moment
-        # Suites keep lambdas in their environments, which the standard pickler refuses.
-        kept = cloudpickle.dumps((moment.env, moment.state, moment.report))
-        return {**vars(self), "_moment": kept}
+        return saving.versioned(
+            layout=(view, copies, mode, len(placement.devices)),
+            # Suites keep lambdas in their environments, which the standard pickler refuses.
+            env=cloudpickle.dumps(moment.env),
+            arrays=None if moment.state is None else _arrays_of(moment),
+            seeding=self._seeding._asdict(),
+            closed=self._closed,
+        )
 
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes)
-        # Clones that nobody seeded must not all play the same games after their next reset.
-        self._needs_entropy |= not self._seeded
-        env, state, report = cloudpickle.loads(attributes["_moment"])
-        self._moment = self._unstarted(env)._replace(state=state, report=report)
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        require_own_jax()
+        saving.require_version(saved)
+        view, self.copies, mode, devices = saved["layout"]
+        self._layout = Layout(view, self.copies, mode, Placement.up_to(self.copies, devices))
+        self._seeding, self._closed = Seeding(**saved["seeding"]).of_clone(), saved["closed"]
+        env, arrays = cloudpickle.loads(saved["env"]), saved["arrays"]
+        self._moment = self._unstarted(env) if arrays is None else self._resumed(env, arrays, None)
 
 
 def _on_host(moment: _Moment) -> Copy:
-    words, *loose = moment.state  # type: ignore[misc]
+    """The copies' states. Large arrays stay on the device until they are read."""
+    words, *loose = moment.state
     return moment.program.state.unpack([np.asarray(words), *loose])
+
+
+def _arrays_of(moment: _Moment) -> dict[str, Any]:
+    report = moment.program.report.view(moment.report)
+    return {"copies": saving.as_dicts(_on_host(moment)), "report": saving.as_dicts(report)}

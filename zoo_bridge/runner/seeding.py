@@ -2,13 +2,40 @@
 
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 
 from zoo_bridge.core.errors import InvalidArgumentError, whole_number
+
+
+class Seeding(NamedTuple):
+    """Whether a reset without a seed goes on in the copies' streams, or starts fresh ones."""
+
+    needs_entropy: bool = True
+    ever_seeded: bool = False
+    just_seeded: bool = False  # a single copy, with nothing played since
+
+    def after_reset(self, seeded: np.ndarray, chosen: np.ndarray) -> "Seeding":
+        given = bool(seeded.any())
+        return Seeding(
+            self.needs_entropy and not chosen.all(),
+            self.ever_seeded or given,
+            given and len(chosen) == 1,
+        )
+
+    def after_play(self) -> "Seeding":
+        return Seeding(False, self.ever_seeded) if self.needs_entropy or self.just_seeded else self
+
+    def of_clone(self) -> "Seeding":
+        """A clone that steps first resumes a run. One that resets first may be one of many.
+
+        SuperSuit fills a vector with clones, often of an environment that was just seeded, and
+        they must not all play the same games.
+        """
+        return self._replace(needs_entropy=self.just_seeded or not self.ever_seeded)
 
 
 def seeds_per_copy(seed: Any, copies: int) -> list[int | None]:

@@ -1,5 +1,6 @@
 """How a consumer sees a game. A view is traced into the step, so the host only hands arrays on."""
 
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -35,6 +36,10 @@ class Outcome(NamedTuple):
     terminated: Array
     truncated: Array
     totals: tuple[Array, Array] | None = None  # the episode's raw return and length so far
+
+    @property
+    def ended(self) -> Array:
+        return self.terminated | self.truncated
 
 
 class View(ABC):
@@ -96,6 +101,7 @@ def _as_dicts(tree: PyTree) -> PyTree:
     return {jax.tree_util.keystr(path, simple=True): _as_dicts(child) for path, child in children}
 
 
+@dataclasses.dataclass(frozen=True)
 class AgentView(View):
     """A single copy, by agent, as PettingZoo and Gymnasium have it."""
 
@@ -130,12 +136,12 @@ class _Slots(NamedTuple):
     totals: tuple[Array, Array] | None
 
 
+@dataclasses.dataclass(frozen=True)
 class SlotView(View):
     """Each agent of each copy as one slot of a vector environment. A copy's slots end together."""
 
-    def __init__(self, *, global_state: bool = False, totals: bool = False) -> None:
-        self._global_state = global_state
-        self._totals = totals
+    global_state: bool = False
+    totals: bool = False
 
     @staticmethod
     def require_slots(env: Env) -> None:
@@ -167,7 +173,7 @@ class SlotView(View):
         out = first.terminated | first.truncated
         active = first.to_move
         totals = jnp.zeros(out.shape, jnp.float32), jnp.zeros(out.shape, jnp.int32)
-        memory = _Slots(out, active, totals if self._totals else None)
+        memory = _Slots(out, active, totals if self.totals else None)
         return memory, self._sight(env, state, first, active)
 
     def advance(
@@ -204,7 +210,7 @@ class SlotView(View):
             anything = jnp.ones(sum(component_sizes(space)), bool)
             masks = [flat_mask(space, timestep.action_mask.get(a, anything)) for a in env.agents]
             mask = jax.vmap(playable_mask, (None, 0, 0))(space, jnp.stack(masks), active)
-        if self._global_state:
+        if self.global_state:
             whole = env.global_state(state)
             global_state = in_every_slot(_fitted(env.state_space, whole, "The global state"))  # type: ignore[arg-type]
         info = in_every_slot(_as_dicts(timestep.info))

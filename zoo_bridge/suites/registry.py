@@ -23,6 +23,7 @@ from zoo_bridge.core.errors import (
     unknown_id,
     whole_number,
 )
+from zoo_bridge.core.forking import require_own_jax
 from zoo_bridge.wrappers import TimeLimit
 
 ENTRY_POINT_GROUP = "zoo_bridge.suites"
@@ -86,6 +87,7 @@ def make(env_id: str, /, *, max_cycles: int | None = None, **options: Any) -> En
             f"make takes an id such as 'pgx/tic_tac_toe', not {env_id!r}. "
             "For an environment object, use zb.wrap."
         )
+    require_own_jax()
     suite_name, _, name = env_id.partition("/")
     if suite_name not in _SUITES and suite_name not in _plugins():
         raise unknown_id("environment", env_id, env_ids())
@@ -116,6 +118,7 @@ def wrap(upstream: Any) -> Env:
     """The `Env` for an environment object of any supported suite, subclasses included."""
     if isinstance(upstream, Env):
         return upstream
+    require_own_jax()
     for suite in _suites_in_use():
         env: Env | None = suite.wrap(upstream)
         if env is not None:

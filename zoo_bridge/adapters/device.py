@@ -1,0 +1,164 @@
+"""Gymnasium's vector API, with arrays that stay on the device."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Dict, Tuple
+from gymnasium.vector import AutoresetMode
+
+from zoo_bridge.adapters.base import map_infos
+from zoo_bridge.adapters.vector import VectorAdapter, with_presence
+from zoo_bridge.core import Env
+from zoo_bridge.core.errors import InvalidActionError, InvalidArgumentError, import_extra
+from zoo_bridge.core.node import PyTree
+from zoo_bridge.core.spaces import map_space
+from zoo_bridge.runner.batch import Report
+from zoo_bridge.runner.placement import Devices
+from zoo_bridge.runner.views import Sight
+
+
+class JaxVectorAdapter(VectorAdapter):
+    """`zb.to_vector(..., array="jax")`."""
+
+    def __init__(self, env: Env, num_envs: int, mode: AutoresetMode | str, **options: Any) -> None:
+        super().__init__(env, num_envs, mode, **options)
+        self._all_slots: Any = None
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        self._runner.require_running("step")
+        ready = None if self._strict else self._as_given(self._slot_action_space, actions)
+        report, digest = self._runner.step_on_device(
+            self._checked(actions) if ready is None else ready
+        )
+        if digest.refused:
+            self._checked(actions)  # the host's checks word the error
+            raise InvalidActionError(f"The actions do not fit {self._slot_action_space}.")
+        self._show()
+        sight, outcome, final = report = self._handed(report)
+        infos = with_presence(self._infos(sight), self._everywhere(), self._own)
+        if digest.any_ended:
+            ended = report.outcome.ended
+            endings = self._notes_from(digest.infos[0], ended) if digest.infos else {}
+            if final is not None:
+                endings = {
+                    "final_obs": self._in_space(self._slot_observation_space, final.observation),
+                    "final_info": {**self._infos(final), **endings},
+                }
+            marked = with_presence(endings, ended, self._own)
+            infos.update(marked, **{key: endings[key] for key in endings.keys() & {"final_obs"}})
+        observation = self._in_space(self._slot_observation_space, sight.observation)
+        return observation, outcome.reward, outcome.terminated, outcome.truncated, infos
+
+    def action_masks(self) -> Any:
+        return self._from_host(super().action_masks())
+
+    def _reset(self, seed: Any, chosen: np.ndarray | None) -> tuple[Any, dict[str, Any]]:
+        sight = self._handed(self._runner.reset(seed, chosen, on_device=True)).sight
+        present = self._from_host(self._slots_of(chosen))
+        observation = self._in_space(self._slot_observation_space, sight.observation)
+        return observation, with_presence(self._infos(sight), present, self._own)
+
+    def _chosen_copies(self, reset_mask: Any) -> np.ndarray:
+        return super()._chosen_copies(self._to_host(reset_mask))
+
+    def _infos(self, sight: Sight) -> dict[str, Any]:
+        infos = self._columns(sight)
+        return infos if sight.mask is None else {**infos, "action_mask": sight.mask}
+
+    def _notes_from(self, info: PyTree, ended: Any) -> dict[str, np.ndarray]:
+        slots = np.flatnonzero(self._to_host(ended))
+        return self._spread(self.game.annotate(map_infos(lambda row: row[slots], info)), slots)
+
+    def _everywhere(self) -> Any:
+        if self._all_slots is None:
+            self._all_slots = self._from_host(np.ones(self.num_envs, bool))
+        return self._all_slots
+
+    def _as_given(self, space: Space, actions: Any) -> PyTree:
+        """The actions as JAX arrays, if they are on a device and in shape; else None."""
+        if isinstance(space, Dict | Tuple):
+            parts = dict(space.spaces if isinstance(space, Dict) else enumerate(space.spaces))
+            given = dict(enumerate(actions)) if isinstance(actions, tuple) else actions
+            if not isinstance(given, dict) or given.keys() != parts.keys():
+                return None
+            ready = {key: self._as_given(part, given[key]) for key, part in parts.items()}
+            if any(part is None for part in ready.values()):
+                return None
+            return ready if isinstance(space, Dict) else tuple(ready.values())
+        array = self._to_jax(actions)
+        if array is None or array.shape != (self.num_envs, *(space.shape or ())):
+            return None
+        return None if jnp.issubdtype(array.dtype, jnp.complexfloating) else array
+
+    def _to_jax(self, array: Any) -> jax.Array | None:
+        return array if isinstance(array, jax.Array) else None
+
+    def _to_host(self, array: Any) -> Any:
+        return jax.device_get(array)
+
+    def _from_host(self, array: np.ndarray) -> Any:
+        return jax.device_put(array, self.devices[0] if len(self.devices) == 1 else None)
+
+    def _handed(self, report: Report) -> Report:
+        return report
+
+    def _in_space(self, space: Space, value: PyTree) -> PyTree:
+        return value
+
+    @staticmethod
+    def _own(array: Any) -> Any:
+        return array  # nobody can change a JAX array
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_all_slots": None}
+
+
+class TorchVectorAdapter(JaxVectorAdapter):
+    """`zb.to_vector(..., array="torch")`: the same memory, as tensors."""
+
+    def __init__(
+        self, env: Env, num_envs: int, mode: AutoresetMode | str, devices: Devices, **options: Any
+    ) -> None:
+        import_extra("torch", "sb3", 'array="torch"')
+        super().__init__(env, num_envs, mode, devices=1 if devices is None else devices, **options)
+        if len(self.devices) > 1:
+            raise InvalidArgumentError(
+                'A tensor lives on one device, so array="torch" takes one. Use array="jax".'
+            )
+
+    def _to_jax(self, array: Any) -> jax.Array | None:
+        import torch
+
+        if not isinstance(array, torch.Tensor):
+            return super()._to_jax(array)
+        if array.dtype == torch.int64:  # JAX would keep the low 32 bits, which may look sound
+            limits = torch.iinfo(torch.int32)
+            array = array.clamp(limits.min, limits.max).int()
+        return jax.dlpack.from_dlpack(array.detach().contiguous())
+
+    def _to_host(self, array: Any) -> Any:
+        return array.cpu().numpy() if hasattr(array, "cpu") else super()._to_host(array)
+
+    def _from_host(self, array: np.ndarray) -> Any:
+        return _tensor(super()._from_host(array))
+
+    def _handed(self, report: Report) -> Report:
+        return jax.tree.map(_tensor, report)
+
+    def _in_space(self, space: Space, value: PyTree) -> PyTree:
+        import torch
+
+        return map_space(lambda leaf, x: x.to(getattr(torch, leaf.dtype.name)), space, value)
+
+    @staticmethod
+    def _own(array: Any) -> Any:
+        return array.clone()
+
+
+def _tensor(array: jax.Array) -> Any:
+    import torch
+
+    return torch.from_dlpack(array)

@@ -1,0 +1,91 @@
+"""Which devices hold which copies."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+
+from zoo_bridge.core.batching import DEVICE_AXIS
+from zoo_bridge.core.errors import InvalidArgumentError
+
+Devices = int | Sequence[Any] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Equal runs of copies, one on each device."""
+
+    devices: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, copies: int, devices: Devices = None) -> "Placement":
+        """The `devices` asked for; by default, as many as divide the copies."""
+        if devices is None:
+            return cls.up_to(copies, len(_available()))
+        available = _available()
+        if type(devices) is int and 1 <= devices <= len(available):
+            devices = available[:devices]
+        known = isinstance(devices, Sequence) and all(isinstance(d, jax.Device) for d in devices)
+        if not known or not 0 < len(devices) == len(set(devices)):  # type: ignore[arg-type]
+            raise InvalidArgumentError(
+                f"devices must be a count up to {len(available)} or a list of distinct devices "
+                f"from {available}, not {devices!r}."
+            )
+        chosen = tuple(devices)  # type: ignore[arg-type]
+        if copies % len(chosen):
+            raise InvalidArgumentError(
+                f"{copies} copies do not divide among {len(chosen)} devices. "
+                f"Make num_envs a multiple of {len(chosen)}."
+            )
+        return cls(chosen)
+
+    @classmethod
+    def up_to(cls, copies: int, most: int) -> "Placement":
+        available = _available()[:most]
+        count = max(count for count in range(1, len(available) + 1) if copies % count == 0)
+        return cls(tuple(available[:count]))
+
+    @property
+    def sharded(self) -> bool:
+        return len(self.devices) > 1
+
+    @functools.cached_property
+    def split(self) -> Sharding:
+        """For an array with a leading axis of copies or slots."""
+        return self._sharding(PartitionSpec(DEVICE_AXIS))
+
+    @functools.cached_property
+    def shared(self) -> Sharding:
+        """For what every copy reads."""
+        return self._sharding(PartitionSpec())
+
+    def on_each(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function(shared, per_copy)`, run by each device on its own copies.
+
+        Left to the compiler, the sorts and gathers of a step would move copies between devices.
+        """
+        if not self.sharded:
+            return function
+        split = PartitionSpec(DEVICE_AXIS)
+        specs = PartitionSpec(), split
+        return jax.shard_map(
+            function, mesh=self._mesh, in_specs=specs, out_specs=split, check_vma=False
+        )
+
+    @functools.cached_property
+    def _mesh(self) -> Mesh:
+        return Mesh(np.array(self.devices), (DEVICE_AXIS,))
+
+    def _sharding(self, spec: PartitionSpec) -> Sharding:
+        if self.sharded:
+            return NamedSharding(self._mesh, spec)
+        return SingleDeviceSharding(self.devices[0])
+
+
+def _available() -> list[Any]:
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return [chosen] if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)
