@@ -1,13 +1,23 @@
-"""The game between policies: payoff tables, equilibria, exploitability and PSRO."""
+"""The game between policies: payoff tables, equilibria, exploitability, PSRO and reports."""
 
 from zoo_bridge.league.exact.values import BestResponse, best_response, nash_conv
 from zoo_bridge.league.executor import Executor, InProcess
+from zoo_bridge.league.hindsight import review
 from zoo_bridge.league.loop import psro
 from zoo_bridge.league.lower_bound import LowerBound, nash_conv_lower_bound
 from zoo_bridge.league.oracles import ResponseTask, SB3Oracle
 from zoo_bridge.league.payoffs import payoff_table
 from zoo_bridge.league.rating import ratings
+from zoo_bridge.league.ray import RayExecutor
 from zoo_bridge.league.record import Iteration, League
+from zoo_bridge.league.replays import replay
+from zoo_bridge.league.report import (
+    plot_exploitability,
+    plot_mixtures,
+    plot_payoffs,
+    plot_ratings,
+    write_report,
+)
 from zoo_bridge.league.solvers import SOLVERS, solve
 from zoo_bridge.league.table import PayoffTable
 
@@ -20,13 +30,21 @@ __all__ = [
     "League",
     "LowerBound",
     "PayoffTable",
+    "RayExecutor",
     "ResponseTask",
     "SB3Oracle",
     "best_response",
     "nash_conv",
     "nash_conv_lower_bound",
     "payoff_table",
+    "plot_exploitability",
+    "plot_mixtures",
+    "plot_payoffs",
+    "plot_ratings",
     "psro",
     "ratings",
+    "replay",
+    "review",
     "solve",
+    "write_report",
 ]

@@ -6,11 +6,9 @@ import os
 import shutil
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
-
-import filelock
 
 from zoo_bridge.core import Env
 from zoo_bridge.core.errors import (
@@ -22,13 +20,12 @@ from zoo_bridge.core.errors import (
 )
 from zoo_bridge.league import record
 from zoo_bridge.league.contest import Contest, Populations, sides_of
-from zoo_bridge.league.exact.tree import game_tree
-from zoo_bridge.league.exact.values import nash_conv, seat_of
+from zoo_bridge.league.exact.values import is_enumerable, nash_conv
 from zoo_bridge.league.executor import Executor
 from zoo_bridge.league.identity import derived_seed, fingerprint
 from zoo_bridge.league.oracles import exact_oracle, find_oracle, responses
 from zoo_bridge.league.payoffs import MAX_EPISODES, payoff_table
-from zoo_bridge.league.record import Iteration, League, pools_in, set_mixture
+from zoo_bridge.league.record import MAX_POLICIES, Iteration, League, pools_in, set_mixture
 from zoo_bridge.league.solvers import Solver, find_solver, solve
 from zoo_bridge.league.table import PayoffTable
 from zoo_bridge.league.table_storage import attached
@@ -36,10 +33,8 @@ from zoo_bridge.policies import RandomPolicy
 from zoo_bridge.selfplay.matchmaking.base import in_range
 from zoo_bridge.selfplay.population import PolicySource, Population
 from zoo_bridge.selfplay.sides import Teams, TeamsLike
-from zoo_bridge.selfplay.store.files import as_folder, remove_partial_files
+from zoo_bridge.selfplay.store.files import as_folder
 from zoo_bridge.suites.registry import as_env
-
-MAX_POLICIES = 1024  # in one population: the table must fit into a manifest
 
 
 def psro(
@@ -55,6 +50,7 @@ def psro(
     seed: int = 0,
     folder: str | os.PathLike[str] | None = None,
     resume: bool = False,
+    overwrite: bool = False,
     policies: PolicySource | None = None,
     meta_data: Mapping[str, Any] | None = None,
     teams: TeamsLike | None = None,
@@ -76,8 +72,9 @@ def psro(
         initial: A policy or a population to copy, or `{side: either}`. Default: random play.
         target: Stop once the exact NashConv is at most this.
         seed: Decides the training and the games.
-        folder: Where each iteration is saved. A league that is there is never overwritten.
+        folder: Where each iteration is saved. A league that is there is refused by default.
         resume: Go on with the league in `folder`, if there is one, under the same settings.
+        overwrite: Replace the league in `folder`, if there is one.
         policies: For resuming, as in `Population.load`.
         meta_data: JSON to keep with the league.
         teams: Who plays together, as `{side: agents}`. Default: the game's own.
@@ -89,7 +86,7 @@ def psro(
     iterations = whole_number("iterations", iterations, 0, MAX_POLICIES - 1)
     seed = whole_number("seed", seed, minimum=0)
     target = None if target is None else in_range("target", target, 0)
-    enumerable = _is_enumerable(game, sides, required=oracle is exact_oracle or target is not None)
+    enumerable = is_enumerable(game, sides, required=oracle is exact_oracle or target is not None)
     if episodes is not None or not enumerable:
         episodes = whole_number("episodes", 1000 if episodes is None else episodes, 1, MAX_EPISODES)
     settings = {
@@ -105,6 +102,8 @@ def psro(
     rules = _Rules(game, sides, find_solver(solver), episodes, seed, enumerable, executor)
     if resume and folder is None:
         raise InvalidArgumentError("resume=True needs the folder of the league.")
+    if resume and overwrite:
+        raise InvalidArgumentError("Give resume=True or overwrite=True, not both.")
     path = None if folder is None else as_folder(folder)
 
     def finish(league: League) -> None:
@@ -113,16 +112,15 @@ def psro(
         if progress is not None:
             progress(league)
 
-    with contextlib.nullcontext() if path is None else _only_writer(path):
-        if path is not None and record.has_history(path):
+    with contextlib.nullcontext() if path is None else record.only_writer(path):
+        if path is not None and not overwrite and record.has_history(path):
             league = _resumed(path, game, settings, resume, policies)
+            league.meta_data.update(meta_data or {})
         else:
-            started, pools = (
-                time.monotonic(),
-                _first_pools(game, sides, shared, initial, iterations),
-            )
+            started = time.monotonic()
+            pools = _first_pools(game, sides, shared, initial, iterations)
             table, first = rules.assess(pools, started)
-            league = League(settings, dict(meta_data or {}), [first], table, lambda: pools)
+            league = League.of(pools, table, [first], settings, meta_data)
             if path is not None:
                 _prepare(path, league)
             finish(league)
@@ -152,6 +150,7 @@ class _Rules:
             while name in pool:
                 name += "'"
             pool.add(name, found[side], tags={"iteration": number})
+        league.tags = record.tags_of(league.populations)
         league.table, iteration = self.assess(league.populations, started)
         before = league.history[-1]
         league.history[-1] = dataclasses.replace(before, lower_bound=_gain(league.table, before))
@@ -198,20 +197,6 @@ def _name(function: Any) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
-def _is_enumerable(game: Env, teams: Teams, required: bool) -> bool:
-    try:
-        for side in teams:
-            seat_of(game, teams, side)
-        game_tree(game)
-    except UnsupportedError as error:
-        if required:
-            raise UnsupportedError(
-                f"{error} In psro, pass another oracle, such as 'sb3', and no target."
-            ) from error
-        return False
-    return True
-
-
 def _first_pools(game: Env, teams: Teams, shared: bool, initial: Any, more: int) -> Populations:
     if shared and isinstance(initial, Mapping):
         raise InvalidArgumentError("With shared=True, initial is one policy or one population.")
@@ -233,23 +218,6 @@ def _first_pools(game: Env, teams: Teams, shared: bool, initial: Any, more: int)
     return pools[None] if shared else {side: pools[side] for side in teams}
 
 
-@contextlib.contextmanager
-def _only_writer(folder: Path) -> Iterator[None]:
-    lock = filelock.FileLock(folder / ".lock", timeout=0)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except filelock.Timeout as error:
-        raise StorageError(f"Another run is writing to {folder}. Use another folder.") from error
-    except OSError as error:
-        raise StorageError(f"Cannot keep a league in the folder {folder}: {error}.") from error
-    try:
-        remove_partial_files(folder)
-        yield
-    finally:
-        lock.release()
-
-
 def _prepare(folder: Path, league: League) -> None:
     found = [folder / name for name in record.POOL_FOLDERS if os.path.lexists(folder / name)]
     if found and not (folder / record.INDEX).exists():
@@ -263,13 +231,15 @@ def _resumed(
     folder: Path, game: Env, settings: dict[str, Any], resume: bool, policies: PolicySource | None
 ) -> League:
     if not resume:
-        raise StorageError(f"{folder} holds a league. Pass resume=True, or use another folder.")
+        raise StorageError(
+            f"{folder} holds a league. Pass resume=True or overwrite=True, or use another folder."
+        )
     league = League.load(folder, policies)
     for name, value in settings.items():
         if league.settings.get(name) != value:
             raise IncompatibleError(
                 f"The league in {folder} has {name}={league.settings.get(name)!r}, not {value!r}. "
-                "Resume with its own settings, or start a new one with initial=league.populations."
+                "Resume it with its own settings, or use another folder."
             )
     stored = attached(pools_in(league.populations)[0].attachments, str(folder))
     if stored and stored.measured.get("game") != fingerprint(game):

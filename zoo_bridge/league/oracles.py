@@ -1,5 +1,6 @@
 """Oracles: ways to find a policy that does well against a mixture."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,6 +14,7 @@ from zoo_bridge.league.contest import Contest, Mixture
 from zoo_bridge.league.exact.values import respond
 from zoo_bridge.league.executor import Executor, InProcess
 from zoo_bridge.league.identity import derived_seed
+from zoo_bridge.league.learning import for_training, torch_threads
 from zoo_bridge.policies import Policy, from_sb3
 from zoo_bridge.selfplay.opponents import OpponentWrapper
 from zoo_bridge.selfplay.population import Population
@@ -99,20 +101,15 @@ class SB3Oracle:
     def __call__(self, task: ResponseTask) -> Policy:
         masked = bool(first_shapes(task.game)[1].action_mask)
         algorithm = self.algorithm or _algorithm("MaskablePPO" if masked else "PPO")
-        torch = import_extra("torch", "sb3", "SB3Oracle")
-        venv = to_sb3(task.env(), self.num_envs, seed=task.seed, monitor=False)
+        env = for_training(task.env(), self.options.get("gamma", 0.99))
+        venv = to_sb3(env, self.num_envs, seed=task.seed, monitor=False)
         prefix = "MultiInput" if isinstance(venv.observation_space, Dict) else "Mlp"
         policy = next(name for name in algorithm.policy_aliases if name.startswith(prefix))
         defaults = _PPO_OPTIONS if algorithm.__name__.endswith("PPO") else {}
         options = {"policy": policy, "device": "cpu", **defaults, **self.options}
-        threads = torch.get_num_threads()
-        torch.set_num_threads(self.threads)
-        try:
+        with torch_threads(self.threads), contextlib.closing(venv):
             model = algorithm(env=venv, seed=task.seed, **options).learn(self.timesteps)
             return from_sb3(model, self.deterministic)
-        finally:
-            torch.set_num_threads(threads)
-            venv.close()
 
 
 def _algorithm(name: str) -> Any:

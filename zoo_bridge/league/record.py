@@ -4,12 +4,15 @@ Pools only grow, and they are saved before `league.json`, which lists the polici
 that file's one atomic move commits an iteration, and whatever a crash left beyond it is ignored.
 """
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+import filelock
 
 from zoo_bridge.core.errors import StorageError
 from zoo_bridge.league.contest import Populations
@@ -22,12 +25,21 @@ from zoo_bridge.selfplay.store.documents import (
     decode_document,
     encode_document,
 )
-from zoo_bridge.selfplay.store.files import as_folder, read_limited, write_atomically
+from zoo_bridge.selfplay.store.files import (
+    as_folder,
+    read_limited,
+    remove_partial_files,
+    write_atomically,
+)
 from zoo_bridge.selfplay.store.manifest import MANIFEST, decode_manifest
+from zoo_bridge.selfplay.store.records import StoredPool
 
 INDEX = "league.json"
 FORMAT, VERSION = "zoo_bridge league", 1
 POOL_FOLDERS = ("pool_0", "pool_1")
+MAX_POLICIES = 1024  # in one population: the table must fit into a manifest
+
+Tags = dict[str, dict[str, Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,18 +71,38 @@ class League:
         meta_data: The caller's own JSON.
         history: Every iteration, from 0.
         table: The payoffs of all the policies so far.
+        tags: For each population, its policies' tags by id.
     """
 
     settings: dict[str, Any]
     meta_data: dict[str, Any]
     history: list[Iteration]
     table: PayoffTable
+    tags: list[Tags]
     _pools: Callable[[], Populations]
 
     @cached_property
     def populations(self) -> Populations:
         """The one population, or `{side: population}`, with the last iteration's mixtures."""
         return self._pools()
+
+    @property
+    def teams(self) -> dict[str, list[str]]:
+        """Each side's agents."""
+        return dict(zip(self.settings["sides"], self.settings["teams"], strict=True))
+
+    @classmethod
+    def of(
+        cls,
+        populations: Populations,
+        table: PayoffTable,
+        history: list[Iteration],
+        settings: dict[str, Any],
+        meta_data: Mapping[str, Any] | None = None,
+    ) -> "League":
+        """A league in memory."""
+        tags = tags_of(populations)
+        return cls(settings, dict(meta_data or {}), history, table, tags, lambda: populations)
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str], policies: PolicySource | None = None) -> "League":
@@ -80,22 +112,27 @@ class League:
         """
         path = as_folder(folder)
         fields = _read_index(path)
-        where, settings = fields.where, fields.take("settings", dict)
+        where = fields.where
+        settings = _settings(Fields(fields.take("settings", dict), f"{where}, settings"))
         meta_data = fields.take("meta_data", dict, {})
         listed = [_texts(ids, where) for ids in fields.take("policies", list)]
         entries = fields.take("history", list)
         fields.finish()
         if not entries:
             raise StorageError(f"The league in {path} was stopped before its first iteration.")
-        shared = Fields(settings, f"{where}, settings").take("shared", bool)
+        shared = settings["shared"]
         if len(listed) != (1 if shared else 2):
             raise StorageError(f"{where} must list the policies of each population.")
+        if len(entries) > MAX_POLICIES:
+            raise StorageError(f"{where} has more iterations than the limit of {MAX_POLICIES}.")
         history = [
             _iteration(Fields(entry, f"{where}, iteration {number}"), listed)
             for number, entry in enumerate(entries)
         ]
-        table = _read_table(path / POOL_FOLDERS[0], listed[0], listed[-1])
-        if shared != (table.sides is None):
+        manifests = [_read_manifest(path / name) for name in POOL_FOLDERS[: len(listed)]]
+        table = _table_in(manifests[0], path / POOL_FOLDERS[0] / MANIFEST, listed[0], listed[-1])
+        tags = [{entry.id: dict(entry.tags) for entry in pool.entries} for pool in manifests]
+        if table.sides != (None if shared else tuple(settings["sides"])):
             raise StorageError(f"The payoff table in {path} is not this league's.")
 
         def pools() -> Populations:
@@ -107,7 +144,7 @@ class League:
             ]
             return dict(zip(table.sides, loaded, strict=True)) if table.sides else loaded[0]
 
-        return cls(settings, meta_data, history, table, pools)
+        return cls(settings, meta_data, history, table, tags, pools)
 
     def __repr__(self) -> str:
         return f"<League on {self.settings.get('game')} after {len(self.history) - 1} iterations>"
@@ -117,8 +154,30 @@ def pools_in(populations: Populations) -> list[Population]:
     return list(populations.values()) if isinstance(populations, dict) else [populations]
 
 
+def tags_of(populations: Populations) -> list[Tags]:
+    return [{name: dict(pool.entry(name).tags) for name in pool} for pool in pools_in(populations)]
+
+
 def set_mixture(pool: Population, mixture: Mapping[str, float]) -> None:
     pool.spec.update_prob_list({name: mixture.get(name, 0.0) for name in pool})
+
+
+@contextlib.contextmanager
+def only_writer(folder: Path) -> Iterator[None]:
+    """Create `folder`, and keep other runs out of it. The lock ends with its process."""
+    lock = filelock.FileLock(folder / ".lock", timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout as error:
+        raise StorageError(f"Another run is writing to {folder}. Use another folder.") from error
+    except OSError as error:
+        raise StorageError(f"Cannot write to the folder {folder}: {error}.") from error
+    try:
+        remove_partial_files(folder)
+        yield
+    finally:
+        lock.release()
 
 
 def has_history(folder: Path) -> bool:
@@ -150,9 +209,29 @@ def _read_index(folder: Path) -> Fields:
     return decode_document(read_limited(path, MAX_DOCUMENT_BYTES), FORMAT, VERSION, str(path))
 
 
+def _settings(fields: Fields) -> dict[str, Any]:
+    kinds = {"game": str, "sides": list, "teams": list, "shared": bool, "oracle": str}
+    kinds |= {"solver": str, "seed": int}
+    settings = {name: fields.take(name, kind) for name, kind in kinds.items()}
+    settings["episodes"] = fields.take("episodes", int, None)
+    fields.finish()
+    sides, teams = settings["sides"], settings["teams"]
+    if not (all(map(_are_texts, [sides, *teams])) and len(set(sides)) == len(sides) == len(teams)):
+        raise StorageError(f"{fields.where} must name the 'sides', and in 'teams' their agents.")
+    return settings
+
+
+def _are_texts(values: Any) -> bool:
+    return isinstance(values, list) and {type(value) for value in values} == {str}
+
+
 def _texts(ids: Any, where: str) -> list[str]:
-    if not (isinstance(ids, list) and ids and all(isinstance(name, str) for name in ids)):
+    if not _are_texts(ids):
         raise StorageError(f"{where}: 'policies' must hold a list of ids for each population.")
+    if len(ids) > MAX_POLICIES:
+        raise StorageError(f"{where} lists {len(ids):,} policies, and the limit is {MAX_POLICIES}.")
+    if len(set(ids)) < len(ids):
+        raise StorageError(f"{where}: 'policies' lists an id more than once.")
     return ids
 
 
@@ -166,7 +245,8 @@ def _iteration(fields: Fields, listed: list[list[str]]) -> Iteration:
         mixture = {name: part.take(name, float) for name in ids if name in shares}
         part.finish()
         total = sum(mixture.values())
-        if abs(total - 1) > 0.01 or min(mixture.values()) < 0:
+        # As far off as rounding each to two places can be, like a manifest's.
+        if abs(total - 1) > min(0.005 * len(mixture), 0.05) + 1e-9 or min(mixture.values()) < 0:
             raise StorageError(f"{part.where} must have probabilities that sum to 1.")
         scale = 1 if abs(total - 1) < 1e-9 else total
         mixtures.append({name: share / scale for name, share in mixture.items()})
@@ -181,9 +261,14 @@ def _iteration(fields: Fields, listed: list[list[str]]) -> Iteration:
     return iteration
 
 
-def _read_table(folder: Path, row_ids: list[str], column_ids: list[str]) -> PayoffTable:
+def _read_manifest(folder: Path) -> StoredPool:
     path = folder / MANIFEST
-    manifest = decode_manifest(read_limited(path, MAX_DOCUMENT_BYTES), str(path))
+    return decode_manifest(read_limited(path, MAX_DOCUMENT_BYTES), str(path))
+
+
+def _table_in(
+    manifest: StoredPool, path: Path, row_ids: list[str], column_ids: list[str]
+) -> PayoffTable:
     stored = attached(manifest.attachments, str(path))
     if not (
         stored

@@ -68,11 +68,18 @@ def attached(attachments: Mapping[str, Any], where: str) -> StoredTable | None:
     row_ids, row_uids = _axis(fields, "rows")
     column_ids, column_uids = _axis(fields, "columns")
     sides, arrays = fields.take("sides", list, None), {}
+    if sides is not None and not (
+        len(sides) == 2 and all(isinstance(side, str) for side in sides) and sides[0] != sides[1]
+    ):
+        raise StorageError(f"{where}: 'sides' must name two sides, or be null.")
     for name, dtype in ARRAYS.items():
         text = fields.take(name, str)
         try:
             array = np.frombuffer(base64.b64decode(text, validate=True), dtype)
             array = array.reshape(len(row_ids), len(column_ids))
+            # The error of a single game is infinite.
+            if (np.isnan(array) if name == "standard_error" else ~np.isfinite(array)).any():
+                raise ValueError("it holds NaN or infinity")
         except ValueError as error:
             raise StorageError(
                 f"{where} has a damaged {name!r} ({error}). Delete "

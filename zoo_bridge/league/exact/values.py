@@ -79,3 +79,18 @@ def seat_of(game: Env, teams: Teams, side: str) -> int:
             "Use sampled payoffs and nash_conv_lower_bound."
         )
     return game.agents.index(teams[side][0])
+
+
+def is_enumerable(game: Env, teams: Teams, required: bool = False) -> bool:
+    """Whether the game has exact values. With `required`, an error says why it has none."""
+    try:
+        for side in teams:
+            seat_of(game, teams, side)
+        game_tree(game)
+    except UnsupportedError as error:
+        if required:
+            raise UnsupportedError(
+                f"{error} A league on it needs another oracle, such as 'sb3', and no target."
+            ) from error
+        return False
+    return True

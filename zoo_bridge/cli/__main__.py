@@ -1,0 +1,3 @@
+from zoo_bridge.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,58 @@
+"""The table of commands, and how each of them starts and fails."""
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from zoo_bridge.cli import evaluate, games, league, record, report, train
+from zoo_bridge.cli.cache import use_compile_cache
+from zoo_bridge.cli.output import INTERRUPTED, note
+
+_COMMANDS = {
+    "list": games.list_ids,
+    "info": games.info,
+    "check": games.check,
+    "train": train.train,
+    "league": league.league,
+    "evaluate": evaluate.evaluate,
+    "record": record.record,
+    "report": report.report,
+}
+# The library's remedies, as they are typed here.
+_FLAGS = {"resume=True": "--resume", "overwrite=True": "--overwrite", "method=": "--solver "}
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for _name, _command in _COMMANDS.items():
+    app.command(_name)(_command)
+
+
+@app.callback()
+def _start(context: typer.Context) -> None:
+    """Train on JAX games, grow leagues, and look at the results."""
+    if context.invoked_subcommand != "bench":  # which measures compiling
+        use_compile_cache()
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command, by default the process's own, and return its exit status."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        return app(list(arguments) or ["--help"], "zoo-bridge", standalone_mode=False) or 0
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except typer.TyperException as error:
+        return _fail(error.format_message(), error.exit_code)
+    except Exception as error:
+        from zoo_bridge.core.errors import ZooBridgeError
+
+        if not isinstance(error, ZooBridgeError | OSError):
+            raise  # a fault in a game or in this package, which needs its traceback
+        return _fail(str(error), 1)
+
+
+def _fail(message: str, status: int) -> int:
+    for keyword, flag in _FLAGS.items():
+        message = message.replace(keyword, flag)
+    note(f"Error: {' '.join(message.split())}")
+    return status

@@ -1,0 +1,58 @@
+"""`evaluate`."""
+
+import contextlib
+from typing import TYPE_CHECKING, Annotated, Any
+
+from zoo_bridge.cli import options as shared_options
+from zoo_bridge.cli.options import assignments, counting
+from zoo_bridge.cli.output import progress, show
+
+if TYPE_CHECKING:
+    from zoo_bridge.training.sources import Players
+
+
+def evaluate(
+    source: shared_options.Source,
+    game: shared_options.SourceGame = None,
+    options: shared_options.GameOptions = None,
+    policy: shared_options.PolicyId = None,
+    against: shared_options.Against = None,
+    side: shared_options.Side = None,
+    greedy: shared_options.Greedy = False,
+    episodes: Annotated[int, counting("Games for each score.")] = 1000,
+    seed: shared_options.Seed = 0,
+    as_json: shared_options.AsJson = False,
+) -> None:
+    """Score a policy, by default against random play."""
+    game_options = assignments(options)
+    scores: list[dict[str, Any]] = []
+    rows: dict[str, Any] = {}
+    with progress("Evaluating") as advance:
+        from zoo_bridge.training.scoring import Score
+        from zoo_bridge.training.sources import Players
+
+        stored = Players.open(source, game, game_options, side)
+        players, rivals = stored.chosen(policy, greedy), stored.rivals(against)
+        sides, opposed = players.sides(side), len(players.teams) > 1
+        for done, one in enumerate(sides, 1):
+            played = players.evaluated(one, rivals, episodes, seed)
+            seats = played.by_seat if opposed and one is None else {}
+            for seat, part in {one: played, **seats}.items():
+                score = Score.of(part, opposed)
+                scores.append({"side": seat, **vars(score)})
+                rows[f"As {seat}" if seat else f"{score.episodes:,} games"] = score
+            advance(done, len(sides), "")
+        exact = _nash_conv(players)
+    rows["NashConv"] = None if exact is None else f"{round(exact, 9):z.3g}"
+    show({"game": players.recipe.id, "scores": scores, "nash_conv": exact}, rows, as_json)
+
+
+def _nash_conv(players: "Players") -> float | None:
+    from zoo_bridge.core.errors import UnsupportedError
+    from zoo_bridge.league import nash_conv
+
+    complete = None in players.pools or len(players.pools) == len(players.teams)
+    if complete and len(players.teams) > 1:
+        with contextlib.suppress(UnsupportedError):  # most games are too large
+            return nash_conv(players.game, players.lineup(), teams=players.teams)
+    return None

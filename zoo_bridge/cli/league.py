@@ -1,0 +1,138 @@
+"""`league`."""
+
+import contextlib
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from zoo_bridge.cli import options as shared_options
+from zoo_bridge.cli.options import assignments, counting, run_folder
+from zoo_bridge.cli.output import INTERRUPTED, note, progress, show
+
+if TYPE_CHECKING:
+    from zoo_bridge.league import League
+
+
+def league(
+    env_id: shared_options.GameId,
+    options: shared_options.GameOptions = None,
+    out: shared_options.Folder = None,
+    iterations: Annotated[int | None, counting("Rounds of responses in all. Default: 10.")] = None,
+    oracle: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="exact, sb3 or an algorithm such as PPO. Default: exact where that is possible.",
+        ),
+    ] = None,
+    timesteps: Annotated[
+        int | None, counting("How long each response learns. Default: 1e5.")
+    ] = None,
+    solver: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Such as uniform or alpha_rank. Default: nash if zero-sum, or else replicator.",
+        ),
+    ] = None,
+    episodes: Annotated[
+        int | None, counting("Games for each pair. Default: exact payoffs, or else 1000.")
+    ] = None,
+    shared: Annotated[
+        bool, typer.Option("--shared", help="One population for both sides.")
+    ] = False,
+    target: Annotated[
+        float | None, typer.Option(metavar="X", help="Stop once the exact NashConv is at most X.")
+    ] = None,
+    seed: shared_options.RunSeed = None,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Train and play on this Ray cluster.")
+    ] = None,
+    resume: shared_options.Resume = False,
+    overwrite: shared_options.Overwrite = False,
+    as_json: shared_options.AsJson = False,
+) -> int:
+    """Grow a league by PSRO.
+
+    Each iteration is saved. Ctrl-C drops the one that is under way and exits.
+    """
+    folder, game_options = run_folder(out, env_id, "_league"), assignments(options)
+    given = {
+        "iterations": iterations,
+        "oracle": oracle,
+        "timesteps": timesteps,
+        "solver": solver,
+        "episodes": episodes,
+        "shared": shared or None,
+        "target": target,
+        "seed": seed,
+    }
+    interrupted = False
+    with progress(f"League on {env_id}") as advance:
+        from zoo_bridge.league import League, RayExecutor, psro, record
+        from zoo_bridge.training.leagues import planned_league
+
+        stored = League.load(folder) if resume and record.has_history(folder) else None
+        plan = planned_league(env_id, game_options, given, stored)
+
+        def watch(league: "League") -> None:
+            advance(len(league.history) - 1, plan["iterations"], _state(league))
+
+        with contextlib.nullcontext() if ray is None else RayExecutor(ray) as executor:
+            try:
+                grown = psro(
+                    **plan,
+                    folder=folder,
+                    resume=resume,
+                    overwrite=overwrite,
+                    executor=executor,
+                    progress=watch,
+                )
+            except KeyboardInterrupt:
+                if not record.has_history(folder):
+                    raise
+                grown, interrupted = League.load(folder), True
+    _show(grown, folder, interrupted, as_json)
+    if interrupted:
+        note("Stopped. To go on from that iteration, repeat the command with --resume.")
+    return INTERRUPTED if interrupted else 0
+
+
+def _state(league: "League") -> str:
+    *earlier, last = league.history
+    if last.nash_conv is not None:
+        return f"NashConv {round(last.nash_conv, 9):z.3g} at {len(earlier)}"
+    if not earlier:
+        return ""
+    return f"NashConv at least {earlier[-1].lower_bound or 0:.3g} at {len(earlier) - 1}"
+
+
+def _show(league: "League", folder: Path, interrupted: bool, as_json: bool) -> None:
+    *earlier, last = league.history
+    sides = league.table.sides or ("both sides",)
+    bound = earlier[-1].lower_bound if earlier else None
+    result = {
+        "folder": folder,
+        "game": league.settings["game"],
+        "sides": league.table.sides or [None],
+        "iterations": len(earlier),
+        "value": last.value,
+        "nash_conv": last.nash_conv,
+        "previous_lower_bound": bound,
+        "mixtures": last.mixtures,
+        "interrupted": interrupted,
+    }
+    rows: dict[str, Any] = {
+        "Iterations": len(earlier),
+        f"Value for {sides[0]}": f"{last.value:z.4f}",
+    }
+    if last.nash_conv is not None:
+        rows["NashConv"] = f"{round(last.nash_conv, 9):z.3g}"
+    elif bound is not None:
+        rows["NashConv"] = f"at least {bound:.3g} before the last iteration (lower bound)"
+    for side, mixture in zip(sides, last.mixtures, strict=True):
+        ranked = sorted(mixture, key=mixture.__getitem__, reverse=True)
+        shares = [f"{name} {mixture[name]:.2f}" for name in ranked[:5]]
+        rows[f"Mixture of {side}"] = ", ".join(shares) + (" and more" if ranked[5:] else "")
+    show(result, {**rows, "Saved in": folder}, as_json)

@@ -1,0 +1,100 @@
+"""The arguments that several commands share, and the reading of what users type."""
+
+import ast
+import json
+from decimal import Decimal, InvalidOperation
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+
+
+def count(text: str | int) -> int:
+    """A whole number, also as `2e6` or `2_000_000`."""
+    try:
+        number = Decimal(text)
+        if 0 <= number < 2**63 and number == int(number):
+            return int(number)
+    except InvalidOperation:
+        pass
+    raise typer.BadParameter(f"{text!r} is not a whole number of at least 0, such as 500 or 2e6.")
+
+
+def counting(help: str) -> Any:
+    """An option that takes a `count`."""
+    return typer.Option(parser=count, metavar="N", help=help)
+
+
+def assignments(texts: list[str] | None, flag: str = "--set") -> dict[str, Any]:
+    """Each `key=value`. A value is JSON or a Python literal, or else it is text."""
+    values: dict[str, Any] = {}
+    for text in texts or ():
+        key, equals, value = (part.strip() for part in text.partition("="))
+        if not (key and equals and value):
+            raise typer.BadParameter(f"{text!r} is not key=value.", param_hint=flag)
+        if key in values:
+            raise typer.BadParameter(f"{key!r} is given twice.", param_hint=flag)
+        values[key] = _value(value, flag)
+    return values
+
+
+def _value(text: str, flag: str) -> Any:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(text)
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            continue
+    if text[0] in "[{(\"'":
+        raise typer.BadParameter(f"{text[:80]!r} is neither JSON nor Python.", param_hint=flag)
+    return text
+
+
+def run_folder(given: Path | None, env_id: str, suffix: str = "") -> Path:
+    return given.expanduser() if given else Path("runs", env_id.replace("/", "_") + suffix)
+
+
+GameId = Annotated[str, typer.Argument(metavar="ID", help="A game, such as pgx/connect_four.")]
+GameOptions = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="An option of the game. May be repeated."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+Seed = Annotated[int, counting("Decides all chance.")]
+RunSeed = Annotated[int | None, counting("Decides all chance. Default: 0.")]
+Folder = Annotated[
+    Path | None,
+    typer.Option(metavar="FOLDER", help="Where it is saved. Default: under runs/, by its id."),
+]
+Resume = Annotated[bool, typer.Option("--resume", help="Go on with what is in the folder.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what is there.")]
+Source = Annotated[
+    str,
+    typer.Argument(
+        metavar="SOURCE",
+        help="The folder of a run, league or pool; an SB3 .zip; or an id, for random play.",
+    ),
+]
+SourceGame = Annotated[
+    str | None,
+    typer.Option("--game", metavar="ID", help="The game. Default: the one that a folder names."),
+]
+PolicyId = Annotated[
+    str | None,
+    typer.Option(
+        "--policy", metavar="NAME", help="Default: a run's latest, or else the stored mixture."
+    ),
+]
+Against = Annotated[
+    str | None,
+    typer.Option(metavar="NAME|PATH", help="'random', a policy in the folder, or another source."),
+]
+Side = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The one side that the policy plays.")
+]
+Greedy = Annotated[
+    bool, typer.Option("--greedy", help="Take the most likely action instead of sampling.")
+]

@@ -1,0 +1,69 @@
+"""Results go to standard output. Progress, notes and errors go to standard error."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+INTERRUPTED = 130  # the shell's status for Ctrl-C
+
+Advance = Callable[[float, float, str], None]  # (done, total, a few words on how it goes)
+
+
+def show(result: Mapping[str, Any], rows: Mapping[str, Any], as_json: bool) -> None:
+    """Print `result` as JSON, or else `rows` as labelled lines."""
+    if as_json:
+        print(json.dumps(result, default=_plain, allow_nan=False))
+        return
+    shown = {_safe(label): _safe(value) for label, value in rows.items() if value is not None}
+    width = max(map(len, shown))
+    for label, value in shown.items():
+        print(f"{label:{width}}  {value}")
+
+
+def note(text: str) -> None:
+    print(_safe(text), file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def progress(title: str) -> Iterator[Advance]:
+    """A bar on a terminal. Elsewhere, as in a log file, a line whenever the words change."""
+    if not sys.stderr.isatty():
+        said = {""}
+
+        def log(done: float, total: float, words: str) -> None:
+            if words not in said:
+                said.add(words)
+                note(f"{title}: {done:,} of {total:,}, {words}")
+
+        yield log
+        return
+    from rich import progress as bars
+    from rich.console import Console
+
+    with bars.Progress(
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.TaskProgressColumn(),
+        bars.TimeElapsedColumn(),
+        bars.TextColumn("{task.fields[words]}", markup=False),
+        console=Console(stderr=True),
+        refresh_per_second=4,
+        redirect_stdout=False,
+    ) as bar:
+        task = bar.add_task(_safe(title), total=None, words="")
+        yield lambda done, total, words: bar.update(
+            task, completed=done, total=total, words=_safe(words)
+        )
+
+
+def _safe(value: object) -> str:
+    """Without the characters that would steer a terminal or fail to be encoded."""
+    text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(value))
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)

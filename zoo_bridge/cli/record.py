@@ -1,0 +1,76 @@
+"""`record`."""
+
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from zoo_bridge.cli import options as shared_options
+from zoo_bridge.cli.options import assignments, counting
+from zoo_bridge.cli.output import progress, show
+
+_SUFFIXES = (".gif", ".mp4")
+
+
+def record(
+    source: shared_options.Source,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="A .gif or .mp4.")] = Path("replay.gif"),
+    game: shared_options.SourceGame = None,
+    options: shared_options.GameOptions = None,
+    policy: shared_options.PolicyId = None,
+    against: shared_options.Against = None,
+    side: shared_options.Side = None,
+    greedy: shared_options.Greedy = False,
+    max_steps: Annotated[int, counting("Where to stop an episode that has not ended.")] = 500,
+    fps: Annotated[
+        float | None, typer.Option(min=0.1, max=50, metavar="X", help="Default: the game's own.")
+    ] = None,
+    seed: shared_options.Seed = 0,
+    overwrite: shared_options.Overwrite = False,
+    as_json: shared_options.AsJson = False,
+) -> None:
+    """Film one episode, by default of a policy against itself."""
+    out, game_options = out.expanduser(), assignments(options)
+    if out.suffix.lower() not in _SUFFIXES:
+        raise typer.BadParameter(f"{out} must end in .gif or .mp4.", param_hint="--out")
+    if out.exists() and not overwrite:
+        raise typer.TyperException(f"{out} exists. Pass --overwrite, or another --out.")
+    with progress("Recording") as advance:
+        from zoo_bridge.league import replay
+        from zoo_bridge.training.sources import Players
+
+        stored = Players.open(source, game, game_options, side)
+        players = stored.chosen(policy, greedy)
+        own = players.sides(side)[0] or next(iter(players.teams))
+        lineup = players.lineup()
+        if against is not None:
+            lineup = {**stored.rivals(against).lineup(), own: lineup[own]}
+        frames = replay(players.game, lineup, seed, teams=players.teams, max_steps=max_steps)
+        count = _write_film(out, frames, fps or min(players.game.render_fps, 50))
+        advance(count, count, "")
+    show({"file": out, "frames": count}, {"Frames": count, "Saved as": out}, as_json)
+
+
+def _write_film(path: Path, frames: Iterable[Any], fps: float) -> int:
+    import numpy as np
+
+    from zoo_bridge.core.errors import import_extra
+    from zoo_bridge.selfplay.store.files import write_atomically
+
+    imageio, suffix = import_extra("imageio.v2", "render", "A film"), path.suffix.lower()
+    settings: dict[str, Any] = {"duration": 1000 / fps, "loop": 0}
+    if suffix == ".mp4":
+        import_extra("imageio_ffmpeg", "video", "An MP4 film")
+        settings = {"fps": fps, "macro_block_size": 2}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as folder:
+        draft, count = Path(folder, f"film{suffix}"), 0
+        with imageio.get_writer(draft, mode="I", **settings) as writer:
+            for frame in frames:
+                odd = [(0, size % 2 if suffix == ".mp4" else 0) for size in frame.shape[:2]]
+                writer.append_data(np.pad(frame, [*odd, (0, 0)], "edge"))  # H.264 needs even sizes
+                count += 1
+        write_atomically(path, draft.read_bytes())
+    return count

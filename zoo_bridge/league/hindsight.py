@@ -1,0 +1,104 @@
+"""A population that grew by other means, seen as the league that it would have been."""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+
+from zoo_bridge.core.errors import UnsupportedError, whole_number
+from zoo_bridge.league.contest import Contest, Populations
+from zoo_bridge.league.exact.values import is_enumerable, nash_conv
+from zoo_bridge.league.executor import Executor
+from zoo_bridge.league.payoffs import payoff_table
+from zoo_bridge.league.record import Iteration, League, pools_in, set_mixture
+from zoo_bridge.league.solvers import solve
+from zoo_bridge.league.table import PayoffTable
+from zoo_bridge.selfplay.population import Population
+from zoo_bridge.selfplay.sides import TeamsLike
+
+
+def review(
+    game: Any,
+    pool: Any,
+    episodes: int = 200,
+    seed: int = 0,
+    *,
+    most: int = 32,
+    teams: TeamsLike | None = None,
+    executor: Executor | None = None,
+) -> League:
+    """Whether self-play got anywhere: a league for the plots and the report. `pool` is unchanged.
+
+    Iteration k is the Nash equilibrium of the oldest k + 1 policies, each side trying to lead the
+    other in return. Its `lower_bound` is what the best of all the policies gain against that.
+
+    Args:
+        game: The bare game, with two sides.
+        pool: A `Population` that plays both sides, or `{side: population}`.
+        episodes: Games for each pair, unless the payoffs can be computed exactly.
+        seed: Decides all chance.
+        most: Of a larger population, so many policies are taken at even intervals.
+        teams: Who plays together, as `{side: agents}`. Default: the game's own.
+        executor: Where blocks of pairs are played.
+    """
+    contest = Contest.of(game, pool, teams)
+    game, teams, most = contest.game, contest.teams, whole_number("most", most, 2)
+    rows = contest.two_pools()[0]
+    pools: Populations
+    if contest.shared:
+        pools = _thinned(contest, rows, None, most)
+    else:
+        pools = {side: _thinned(contest, one, side, most) for side, one in contest.pools.items()}
+    table = None
+    if is_enumerable(game, teams):
+        with contextlib.suppress(UnsupportedError):  # a policy without probabilities
+            table = payoff_table(game, pools, exact=True, teams=teams)
+    table = table or payoff_table(game, pools, episodes, seed, teams=teams, executor=executor)
+    history, length = [], max(table.mean.shape)
+    for size in range(1, length + 1):
+        row, column = _equilibrium_of_first(table, size)
+        shares = table.by_id((row, column))[: len(pools_in(pools))]
+        for one, mixture in zip(pools_in(pools), shares, strict=True):
+            set_mixture(one, mixture)
+        history.append(
+            Iteration(
+                mixtures=tuple({name: p for name, p in one.items() if p > 0} for one in shares),
+                value=float(row @ table.mean @ column),
+                nash_conv=nash_conv(game, pools, teams=teams) if table.exact else None,
+                lower_bound=_best_gain(table, row, column) if size < length else None,
+                seconds=0.0,
+            )
+        )
+    settings = {
+        "game": game.name,
+        "sides": list(teams),
+        "teams": [list(agents) for agents in teams.values()],
+        "shared": contest.shared,
+        "oracle": None,
+        "solver": "nash",
+        "episodes": None if table.exact else episodes,
+        "seed": seed,
+    }
+    return League.of(pools, table, history, settings)
+
+
+def _thinned(contest: Contest, pool: Population, side: str | None, most: int) -> Population:
+    copy = Population(contest.game, side, teams=contest.teams)
+    for index in np.linspace(0, len(pool) - 1, min(most, len(pool))).round().astype(int):
+        name = pool.ids[index]
+        copy.add(name, pool[name], tags=pool.entry(name).tags)
+    return copy
+
+
+def _equilibrium_of_first(table: PayoffTable, size: int) -> tuple[np.ndarray, np.ndarray]:
+    lead = table.mean - table.column_mean
+    row, column = (
+        np.pad(mixture, (0, length - len(mixture)))
+        for mixture, length in zip(solve(lead[:size, :size]), lead.shape, strict=True)
+    )
+    return row, column if table.sides else row
+
+
+def _best_gain(table: PayoffTable, row: np.ndarray, column: np.ndarray) -> float:
+    rows, columns = table.mean @ column, row @ table.column_mean
+    return float(max(0, rows.max() - rows @ row + columns.max() - columns @ column))

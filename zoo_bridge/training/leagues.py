@@ -1,0 +1,80 @@
+"""The arguments of `psro` for a game that is given by its id, and for resuming such a league."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from zoo_bridge.core import Env
+from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError
+from zoo_bridge.league import League, SB3Oracle
+from zoo_bridge.league.contest import sides_of
+from zoo_bridge.league.exact.values import is_enumerable
+from zoo_bridge.policies import RandomPolicy
+from zoo_bridge.selfplay.matches import play_matches
+from zoo_bridge.selfplay.sides import Teams
+from zoo_bridge.selfplay.store.documents import Fields
+from zoo_bridge.training.games import GameRecipe
+from zoo_bridge.training.scoring import bounded
+
+_DEFAULTS = {"iterations": 10, "timesteps": 100_000, "shared": False, "seed": 0}
+# What `psro` does not keep among its own settings.
+_REMEMBERED = {"iterations": int, "oracle": str, "timesteps": int, "target": float}
+
+
+def planned_league(
+    env_id: str, options: Mapping[str, Any], given: Mapping[str, Any], stored: League | None
+) -> dict[str, Any]:
+    """What is None in `given` comes from the `stored` league, or else suits the game."""
+    if stored is None:
+        recipe, plan = GameRecipe.for_learning(env_id, options), dict(_DEFAULTS)
+    else:
+        recipe, plan = recipe_of(stored), {**_DEFAULTS, **_stored_plan(stored)}
+        recipe.require_same(env_id, options)
+        if len({name.lower() for name in (given["oracle"], plan.get("oracle")) if name}) > 1:
+            raise IncompatibleError(
+                f"The league has the oracle {plan['oracle']!r}, not {given['oracle']!r}. "
+                "Resume it with its own settings, or use another folder."
+            )
+    plan.update({name: value for name, value in given.items() if value is not None})
+    game = recipe.env
+    teams = sides_of(game, plan.get("teams"))
+    if len(teams) != 2:
+        raise IncompatibleError(
+            f"A league is for two sides, and {env_id} has {list(teams)}. Use train for it."
+        )
+    if "oracle" not in plan:
+        plan["oracle"] = "exact" if is_enumerable(game, teams) else "sb3"
+    if "solver" not in plan:
+        plan["solver"] = "nash" if _is_zero_sum(game, teams) else "replicator"
+    command = {name: plan.get(name) for name in _REMEMBERED}
+    timesteps, oracle = plan.pop("timesteps"), plan["oracle"].lower()
+    if oracle != "exact":
+        plan["oracle"] = SB3Oracle(None if oracle == "sb3" else plan["oracle"], timesteps)
+    elif given["timesteps"] is None:
+        plan["oracle"] = oracle
+    else:
+        raise InvalidArgumentError("The exact oracle takes no timesteps. Choose one such as PPO.")
+    return {**plan, "game": game, "meta_data": {"game": recipe.as_json(), "command": command}}
+
+
+def recipe_of(league: League) -> GameRecipe:
+    """The game that the command line noted, or else the one of the league's name."""
+    if "command" in league.meta_data:
+        return GameRecipe.from_json(league.meta_data.get("game"), "The league's meta_data")
+    return GameRecipe(str(league.settings.get("game")))
+
+
+def _stored_plan(league: League) -> dict[str, Any]:
+    command = Fields(league.meta_data.get("command", {}), "The league's meta_data, command")
+    plan = {name: command.take(name, kind, None) for name, kind in _REMEMBERED.items()}
+    plan |= {name: league.settings.get(name) for name in ("solver", "episodes", "shared", "seed")}
+    plan["teams"] = league.teams
+    return {name: value for name, value in plan.items() if value is not None}
+
+
+def _is_zero_sum(game: Env, teams: Teams) -> bool:
+    """Judged by random play. Where that earns nothing, the solver that takes any table is safer."""
+    lineups, pairings = [{"random": RandomPolicy()}] * 2, np.zeros((64, 2), int)
+    returns = play_matches(bounded(game), lineups, pairings, teams=teams).returns
+    return bool(np.ptp(returns.sum(axis=1)) < 1e-6 * np.abs(returns).max())

@@ -1,0 +1,100 @@
+"""The settings of a run: defaults by the kind of game, and their limits."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from zoo_bridge.core import Env
+from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, unknown_id, whole_number
+from zoo_bridge.selfplay.matchmaking import make_matchmaker
+from zoo_bridge.selfplay.matchmaking.base import in_range
+from zoo_bridge.training.games import sides_alike
+
+MAX_ROLLOUT = 2**24  # game steps
+
+
+def _layers(name: str, widths: Any) -> list[int]:
+    if not isinstance(widths, list | tuple) or len(widths) > 16:
+        raise InvalidArgumentError(f"{name} is a list of up to 16 layers' widths, not {widths!r}.")
+    return [whole_number(f"A width in {name}", width, maximum=8192) for width in widths]
+
+
+def _between(low: float, high: float) -> Callable[[str, Any], float]:
+    return lambda name, value: in_range(name, value, low, high)
+
+
+_PPO_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "n_steps": functools.partial(whole_number, minimum=2),
+    "batch_size": functools.partial(whole_number, minimum=2),
+    "n_epochs": whole_number,
+    "learning_rate": _between(0, 1),
+    "gamma": _between(0, 1),
+    "gae_lambda": _between(0, 1),
+    "clip_range": _between(1e-3, 1),
+    "ent_coef": _between(0, 10),
+    "net_arch": _layers,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """What stays the same when a run is resumed. `train` describes the fields."""
+
+    seed: int
+    copies: int
+    shared: bool
+    matchmaker: str
+    ppo: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        for name in self.ppo.keys() - _PPO_CHECKS.keys():
+            raise unknown_id("PPO setting", name, _PPO_CHECKS)
+        make_matchmaker(str(self.matchmaker))
+        vars(self).update(
+            seed=whole_number("seed", self.seed, minimum=0),
+            copies=whole_number("copies", self.copies),
+            ppo={name: check(name, self.ppo.get(name)) for name, check in _PPO_CHECKS.items()},
+        )
+        whole_number("copies times n_steps", self.rollout, maximum=MAX_ROLLOUT)
+
+    @property
+    def rollout(self) -> int:
+        """The game steps between two updates."""
+        return self.copies * self.ppo["n_steps"]
+
+    def changed(self, given: Mapping[str, Any]) -> "Settings":
+        """These settings with some others, and with some of `ppo`."""
+        return dataclasses.replace(self, **{**given, "ppo": {**self.ppo, **given.get("ppo", {})}})
+
+    def sides(self, game: Env) -> list[str | None]:
+        """The side of each learner. None stands for all of them."""
+        if self.shared and not sides_alike(game):
+            raise IncompatibleError(
+                f"The sides of {game.name} differ in size or spaces, so they cannot share a policy."
+            )
+        return [None] if self.shared or len(game.teams) == 1 else [*game.teams]
+
+
+def default_settings(game: Env) -> Settings:
+    """Large batches and few epochs: games are cheap here, and gradient steps are not."""
+    in_teams = max(map(len, game.teams.values())) > 1
+    ppo = {
+        "n_steps": 32,
+        "batch_size": 2048 if in_teams else 1024,
+        "n_epochs": 4,
+        "learning_rate": 2e-3,
+        # Looking less far ahead in a short game makes the returns less noisy.
+        "gamma": round(min(max(1 - 2.5 / (game.time_limit or 1000), 0.9), 0.99), 3),
+        "gae_lambda": 0.9,
+        "clip_range": 0.2,
+        "ent_coef": 0.01,
+        "net_arch": [64, 64],
+    }
+    copies = 128
+    if game.turn_based and len(game.teams) > 1:
+        # Only the end pays. Snapshots that keep some randomness lead into more positions.
+        ppo |= {"n_steps": 16, "n_epochs": 2, "learning_rate": 4e-3, "net_arch": [128, 128]}
+        ppo |= {"gamma": 0.99, "gae_lambda": 0.8, "ent_coef": 0.05}
+        copies = 256
+    return Settings(0, copies, sides_alike(game), "uniform", ppo)

@@ -1,0 +1,195 @@
+"""Whatever holds policies, opened together with its game."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from zoo_bridge.core import Env
+from zoo_bridge.core.errors import (
+    InvalidArgumentError,
+    StorageError,
+    UnsupportedError,
+    unknown_id,
+    whole_number,
+)
+from zoo_bridge.league import League, record
+from zoo_bridge.league.contest import sides_of
+from zoo_bridge.policies import NormalizedPolicy, Policy, RandomPolicy, from_sb3
+from zoo_bridge.policies.sb3.network import SB3Policy
+from zoo_bridge.selfplay import Evaluation, Population, evaluate
+from zoo_bridge.selfplay.sides import Teams, checked_teams, side_index
+from zoo_bridge.selfplay.store.manifest import MANIFEST
+from zoo_bridge.training import run as runs
+from zoo_bridge.training.games import GameRecipe, sides_alike
+from zoo_bridge.training.leagues import recipe_of
+from zoo_bridge.training.scoring import bounded
+
+Pools = dict[str | None, Population]  # by side; None for one that plays any
+
+
+@dataclasses.dataclass(frozen=True)
+class Players:
+    """Populations on a game. `default` is the id that stands for each; None for its mixture."""
+
+    recipe: GameRecipe
+    teams: Teams
+    pools: Pools
+    default: str | None = None
+
+    @classmethod
+    def open(
+        cls,
+        source: str | os.PathLike[str],
+        env_id: str | None = None,
+        options: Mapping[str, Any] | None = None,
+        side: str | None = None,
+    ) -> "Players":
+        """From the folder of a run, a league or a pool, an SB3 `.zip`, or an id for random play.
+
+        `env_id` and `options` take the place of those that a folder names. A `.zip` plays `side`.
+        """
+
+        def changed(recipe: GameRecipe) -> GameRecipe:
+            kept = recipe.options if env_id in (None, recipe.id) else {}
+            return GameRecipe(env_id or recipe.id, {**kept, **(options or {})}, recipe.wrappers)
+
+        path = Path(source).expanduser()
+        if (path / runs.INDEX).exists():
+            run = runs.Run.load(path)
+            run.recipe = changed(run.recipe)
+            return cls(run.recipe, run.game.teams, _by_side(run.populations), runs.LATEST)
+        if (path / record.INDEX).exists():
+            league = League.load(path)
+            recipe = changed(recipe_of(league))
+            teams = checked_teams(recipe.env, league.teams)
+            return cls(recipe, teams, _by_side(league.populations))
+        if (path / MANIFEST).exists():
+            pool = Population.load(path)
+            return cls._of_pool(changed(GameRecipe(str(pool.game_id))), pool)
+        if path.is_file() or os.path.isfile(f"{path}.zip"):
+            return cls._of_model(path, env_id and changed(GameRecipe(env_id)), side)
+        if path.is_dir() or path.is_absolute() or len(path.parts) != 2 or path.parent.exists():
+            raise StorageError(f"{path} is not a run, a league, a pool or an SB3 .zip.")
+        recipe = changed(GameRecipe(os.fspath(source)))
+        game = recipe.env
+        pools = {side: _random(game, side, game.teams) for side in game.teams}
+        return cls(recipe, game.teams, {None: _random(game)} if sides_alike(game) else {**pools})
+
+    @classmethod
+    def _of_pool(cls, recipe: GameRecipe, pool: Population) -> "Players":
+        game = recipe.env
+        teams = game.teams if pool.side in (None, *game.teams) else sides_of(game, None)
+        return cls(recipe, teams, {pool.side: pool})
+
+    @classmethod
+    def _of_model(cls, path: Path, recipe: Any, side: str | None) -> "Players":
+        if (path.parent / runs.INDEX).exists():
+            raise InvalidArgumentError(
+                f"{path} lacks the statistics and wrappers of its run. Give {path.parent} instead."
+            )
+        if not recipe:
+            raise InvalidArgumentError(f"{path} does not say what it plays. Give it with --game.")
+        pool = Population(recipe.env, side)
+        pool.add(path.stem, from_sb3(path))
+        return cls._of_pool(recipe, pool)
+
+    @property
+    def game(self) -> Env:
+        return self.recipe.env
+
+    def chosen(self, name: str | None = None, greedy: bool = False) -> "Players":
+        """With the policy `name`, in the populations that have it, as the whole mixture."""
+        if name is not None and not any(name in pool for pool in self.pools.values()):
+            raise unknown_id("policy", name, (id for pool in self.pools.values() for id in pool))
+        pools: Pools = {}
+        for side, pool in self.pools.items():
+            only = name if name in pool else self.default
+            mixture = pool.mixture if only is None else {only: 1.0}
+            mixture = {id: share for id, share in mixture.items() if share > 0}
+            pools[side] = narrow = Population(self.game, side, teams=self.teams)
+            for id in mixture:
+                narrow.add(id, _greedy(pool[id]) if greedy else pool[id])
+            narrow.spec.update_prob_list(mixture)
+        return Players(self.recipe, self.teams, pools)
+
+    def rivals(self, against: str | None) -> "Players":
+        """One of these policies, what another source holds, or by default random play."""
+        if against is not None and len(self.teams) < 2:
+            raise InvalidArgumentError(
+                f"{self.recipe.id} has one side, so nobody plays against it."
+            )
+        if any(against in pool for pool in self.pools.values()):
+            return self.chosen(against)
+        if against is None or against == "random":
+            return Players(self.recipe, self.teams, {})
+        if not (os.path.exists(against) or os.path.exists(f"{against}.zip")):
+            return self.chosen(against)  # which names the nearest policies
+        other = Players.open(against, self.recipe.id, self.recipe.options)
+        return dataclasses.replace(other, recipe=self.recipe).chosen()
+
+    def lineup(self) -> dict[str, Population]:
+        """A population for every side. One that has none plays at random."""
+        return {
+            side: self.pools.get(side, self.pools.get(None)) or _random(self.game, side, self.teams)
+            for side in self.teams
+        }
+
+    def sides(self, side: str | None) -> list[str | None]:
+        """`side`, if these players can take it, or else all that they stand for."""
+        if side is None:
+            return list(self.pools)
+        side_index(self.teams, side)
+        if not self.pools.keys() & {side, None}:
+            raise InvalidArgumentError(f"These policies play {list(self.pools)}, not {side!r}.")
+        return [side]
+
+    def evaluated(
+        self, side: str | None, rivals: "Players", episodes: int, seed: int
+    ) -> Evaluation:
+        """The mixture of `side` against `rivals`, or by itself where there is one side."""
+        pool = self.pools.get(side) or self.pools[None]
+        episodes = whole_number("episodes", episodes, maximum=10**7)
+        opponents: Any = None
+        if len(self.teams) > 1:
+            opponents = {name: one for name, one in rivals.lineup().items() if name != side}
+            if side is None and rivals.pools.keys() <= {None}:
+                opponents = rivals.pools.get(None) or _random(self.game, None, self.teams)
+        generator = np.random.default_rng(seed)
+        # Whole rounds of the seats, so that each policy takes them all alike.
+        seats = len(self.teams) if side is None else 1
+        rounds = generator.multinomial(-(-episodes // seats), list(pool.mixture.values()))
+        settings: dict[str, Any] = {"learner": side if opponents else None, "teams": self.teams}
+        game = bounded(self.game)
+        parts = [
+            evaluate(game, pool[id], opponents, count * seats, seed=own_seed, **settings)
+            for id, count, own_seed in zip(
+                pool, rounds, generator.integers(2**31, size=len(pool)), strict=True
+            )
+            if count
+        ]
+        columns = ("returns", "outcomes", "lengths", "seats", "opponent_ids")
+        return Evaluation(*(np.concatenate([vars(p)[name] for p in parts]) for name in columns))
+
+
+def _by_side(populations: Any) -> Pools:
+    return dict(populations) if isinstance(populations, dict) else {None: populations}
+
+
+def _random(game: Env, side: str | None = None, teams: Teams | None = None) -> Population:
+    pool = Population(game, side, teams=teams)
+    pool.add("random", RandomPolicy())
+    return pool
+
+
+def _greedy(policy: Policy) -> Policy:
+    if isinstance(policy, NormalizedPolicy):
+        return policy.replace(policy=_greedy(policy.policy))
+    if not isinstance(policy, SB3Policy):
+        raise UnsupportedError(
+            f"Only an SB3 policy can play greedily, not a {type(policy).__name__}."
+        )
+    return policy.replace(architecture=dataclasses.replace(policy.architecture, deterministic=True))
