@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: demo test lint test-all test-learning bench
+.PHONY: demo test lint test-all test-learning test-matrix test-install docs bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -23,6 +23,16 @@ test-all: $(VENV)/.dev
 
 test-learning: $(VENV)/.dev
 	$(PYTEST) -q -s -m learning
+
+# ONLY="name ..." chooses among the environments of these two.
+test-matrix: $(VENV)/.dev
+	$(BIN)/python -m scripts.matrix $(ONLY)
+
+test-install:
+	$(PYTHON) -m scripts.install $(ONLY)
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks
