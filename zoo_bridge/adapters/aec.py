@@ -5,6 +5,7 @@ from typing import Any
 
 from pettingzoo import AECEnv
 
+from zoo_bridge.adapters.base import all_or_nothing
 from zoo_bridge.adapters.pettingzoo import PettingZooAdapter
 from zoo_bridge.core.errors import InvalidActionError
 from zoo_bridge.core.node import PyTree
@@ -20,6 +21,7 @@ class AECAdapter(PettingZooAdapter, AECEnv):
         *("agent_selection", "_skip_agent_selection", "_waiting", "_held"),
     )
 
+    @all_or_nothing
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
         report = self._start(seed)
         self.agents = list(self.possible_agents)
@@ -34,10 +36,13 @@ class AECAdapter(PettingZooAdapter, AECEnv):
         self._runner.require_running("last")
         return super().last(observe)
 
+    @all_or_nothing
     def step(self, action: Any) -> None:
         self._runner.require_running("step")
         if not self.agents:
             self._require_episode()
+        # PettingZoo's helpers edit these in place.
+        vars(self).update({name: copy.copy(getattr(self, name)) for name in self._HOST_STATE})
         agent = self.agent_selection
         if self.terminations[agent] or self.truncations[agent]:
             if action is not None:

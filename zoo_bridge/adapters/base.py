@@ -1,8 +1,9 @@
 """What every adapter offers beside its consumer's API."""
 
 import copy
+import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -18,6 +19,23 @@ from zoo_bridge.core.spaces import device_dtype, map_space, space_leaves
 from zoo_bridge.runner import Runner, saving
 
 RENDER_MODES = ("human", "rgb_array")
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def all_or_nothing(method: Method) -> Method:
+    """Undo a call that does not return, as on Ctrl-C. It must rebind attributes, not edit them."""
+
+    @functools.wraps(method)
+    def call(self: "Adapter", *args: Any, **kwargs: Any) -> Any:
+        own, runners = vars(self).copy(), vars(self._runner).copy()
+        try:
+            return method(self, *args, **kwargs)
+        except BaseException:
+            vars(self).update(own)
+            vars(self._runner).update(runners)
+            raise
+
+    return call  # type: ignore[return-value]
 
 
 class Adapter:

@@ -9,7 +9,7 @@ from gymnasium import Space
 from gymnasium.spaces import Dict, Tuple
 from gymnasium.vector import AutoresetMode
 
-from zoo_bridge.adapters.base import map_infos
+from zoo_bridge.adapters.base import all_or_nothing, map_infos
 from zoo_bridge.adapters.vector import VectorAdapter, with_presence
 from zoo_bridge.core import Env
 from zoo_bridge.core.errors import InvalidActionError, InvalidArgumentError, import_extra
@@ -27,6 +27,7 @@ class JaxVectorAdapter(VectorAdapter):
         super().__init__(env, num_envs, mode, **options)
         self._all_slots: Any = None
 
+    @all_or_nothing
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         self._runner.require_running("step")
         ready = None if self._strict else self._as_given(self._slot_action_space, actions)

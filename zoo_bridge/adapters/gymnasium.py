@@ -4,6 +4,7 @@ from typing import Any
 
 import gymnasium
 
+from zoo_bridge.adapters.base import all_or_nothing
 from zoo_bridge.adapters.single import SingleCopyAdapter
 from zoo_bridge.core import Env
 from zoo_bridge.core.errors import IncompatibleError
@@ -25,6 +26,7 @@ class GymnasiumAdapter(SingleCopyAdapter, gymnasium.Env):
         self.observation_space = self._observation_spaces[self._agent]
         self.action_space = self._action_spaces[self._agent]
 
+    @all_or_nothing
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
@@ -32,6 +34,7 @@ class GymnasiumAdapter(SingleCopyAdapter, gymnasium.Env):
         gymnasium.Env.reset(self, seed=None if seed is None else int(seed))
         return self._observation(report, self._agent), self._info(report, self._agent)
 
+    @all_or_nothing
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         self._require_episode()
         report = self._play({agent: self._checked(agent, action) for agent in self._acting})

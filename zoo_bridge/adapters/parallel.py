@@ -5,6 +5,7 @@ from typing import Any
 
 from pettingzoo import ParallelEnv
 
+from zoo_bridge.adapters.base import all_or_nothing
 from zoo_bridge.adapters.pettingzoo import PettingZooAdapter
 from zoo_bridge.core.errors import InvalidActionError, unknown_id
 from zoo_bridge.runner.batch import Report
@@ -15,6 +16,7 @@ ByAgent = dict[str, Any]
 class ParallelAdapter(PettingZooAdapter, ParallelEnv):
     """A game as a `pettingzoo.ParallelEnv`; see `zb.to_parallel`."""
 
+    @all_or_nothing
     def reset(
         self, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[ByAgent, ByAgent]:
@@ -22,6 +24,7 @@ class ParallelAdapter(PettingZooAdapter, ParallelEnv):
         self.agents = list(self.possible_agents)
         return self._seen(report)
 
+    @all_or_nothing
     def step(self, actions: ByAgent) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
         if self._over and isinstance(actions, Mapping) and not actions:
             return {}, {}, {}, {}, {}  # as in PettingZoo's own games; `black_death` relies on it

@@ -15,7 +15,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecMonitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices
 
-from zoo_bridge.adapters.base import as_list
+from zoo_bridge.adapters.base import all_or_nothing, as_list
 from zoo_bridge.adapters.slots import SlotAdapter, rows
 from zoo_bridge.core import Env, TimeStep, Wrapper, learnable
 from zoo_bridge.core.env import Actions, State
@@ -115,6 +115,7 @@ class SB3Adapter(SlotAdapter, VecEnv):
         self._next_seeds = seeds_per_copy(seed, self.num_copies)
         return [one for one in self._next_seeds for _ in self.agents]
 
+    @all_or_nothing
     def reset(self) -> Any:
         sight = self._runner.reset(self._next_seeds).sight
         self._next_seeds = seeds_per_copy(None, self.num_copies)
@@ -127,6 +128,7 @@ class SB3Adapter(SlotAdapter, VecEnv):
     def step_async(self, actions: Any) -> None:
         self._actions = self._checked(actions)
 
+    @all_or_nothing
     def step_wait(self) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
         self._runner.require_running("step")
         if self._actions is None:

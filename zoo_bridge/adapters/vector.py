@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from zoo_bridge.adapters.base import all_or_nothing
 from zoo_bridge.adapters.slots import SlotAdapter, rows
 from zoo_bridge.core import Env
 from zoo_bridge.core.errors import InvalidArgumentError, ResetNeededError
@@ -46,6 +47,7 @@ class VectorAdapter(SlotAdapter, VectorEnv):
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
 
+    @all_or_nothing
     def reset(
         self, *, seed: Any = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
@@ -58,6 +60,7 @@ class VectorAdapter(SlotAdapter, VectorEnv):
         self._show()
         return first
 
+    @all_or_nothing
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         sight, outcome, final = self._runner.step(self._checked(actions))
         self._show()

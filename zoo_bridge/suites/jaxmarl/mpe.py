@@ -10,6 +10,7 @@ from zoo_bridge.core.env import Actions, State
 from zoo_bridge.core.errors import whole_number
 from zoo_bridge.core.spaces import placeholder
 from zoo_bridge.suites._foreign import figure_to_rgb, keyword_names, offscreen_figure, to_gymnasium
+from zoo_bridge.suites._foreign.inert import inert_key
 from zoo_bridge.suites.jaxmarl.base import Family, Transition
 from zoo_bridge.suites.jaxmarl.options import check_choice, construct, set_limit, translate
 
@@ -58,6 +59,15 @@ _MPE2_COUNTS: dict[str, dict[str, tuple[str, ...]]] = {
 }
 
 
+def is_noiseless(upstream: Any) -> bool:
+    """Whether a step uses its key only for noise of size zero, which costs most of its time."""
+    stock = type(upstream) in Mpe.games.values() and not any(
+        callable(getattr(type(upstream), name, None)) for name in vars(upstream)
+    )
+    plain_step = type(upstream).step_env is environments.SimpleMPE.step_env
+    return stock and plain_step and not (np.any(upstream.u_noise) or np.any(upstream.c_noise))
+
+
 class Mpe(Family):
     """Upstream checks its limit before it counts the step, so it plays `max_steps + 1` steps."""
 
@@ -65,6 +75,7 @@ class Mpe(Family):
     upstream_types = (environments.SimpleMPE,)
 
     def __init__(self, upstream: Any) -> None:
+        self._noiseless = is_noiseless(upstream)
         super().__init__(upstream)
         self.time_limit = int(upstream.max_steps) + 1
         prey = tuple(getattr(upstream, "good_agents", ()))
@@ -128,7 +139,7 @@ class Mpe(Family):
             else placeholder(to_gymnasium(game.action_space(agent)))
             for agent in game.agents
         }
-        return super()._step(key, state, everyone)
+        return super()._step(inert_key() if self._noiseless else key, state, everyone)
 
     def _cut_off(self, transition: Transition) -> Array:
         return transition.state.step > self.upstream.max_steps

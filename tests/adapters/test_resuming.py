@@ -1,0 +1,187 @@
+"""Saved states, pickles and deep copies go on bit for bit."""
+
+import copy
+import functools
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import zoo_bridge as zb
+from tests.adapters.games import NOISE, Clock, assert_same, clock
+from zoo_bridge.wrappers import FrameStack, NormalizeVecReward, RunningNormalizeObservation
+
+ROOT = Path(__file__).parents[2]
+STORED = Path(__file__).with_name("state_v1.pickle")
+
+
+@functools.cache
+def stack(*agents):
+    return NormalizeVecReward(RunningNormalizeObservation(FrameStack(clock(*agents), 2)), 0.9)
+
+
+def sb3():
+    pytest.importorskip("stable_baselines3")
+    return zb.to_sb3(stack(), 3)
+
+
+ADAPTERS = {
+    "parallel": lambda: zb.to_parallel(stack()),
+    "aec": lambda: zb.to_aec(stack()),
+    "gymnasium": lambda: zb.to_gymnasium(stack("solo")),
+    "vector": lambda: zb.to_vector(stack(), 3),
+    "sb3": sb3,
+}
+
+
+def play(kind, env, steps):
+    """Results of fixed actions, with unseeded resets where the API asks for them."""
+    results = []
+    for step in range(steps):
+        action = step % 3
+        if kind in ("parallel", "aec") and not env.agents:
+            results.append(env.reset())
+        if kind == "parallel":
+            results.append(env.step(dict.fromkeys(env.agents, action)))
+        elif kind == "aec":
+            results.append(env.last())
+            env.step(None if any(results[-1][2:4]) else action)
+        elif kind == "gymnasium":
+            results.append(env.step(action))
+            if any(results[-1][2:4]):
+                results.append(env.reset())
+        else:
+            results.append(env.step(np.full(env.num_envs, action)))
+    return results
+
+
+def under_way(kind):
+    env = ADAPTERS[kind]()
+    env.reset()
+    play(kind, env, 1)  # in the AEC API, one action is now held
+    return env
+
+
+@pytest.mark.parametrize("kind", ADAPTERS)
+def test_a_state_goes_into_the_same_adapter_or_a_new_one(kind):
+    env, new = under_way(kind), ADAPTERS[kind]()
+    saved = env.get_state()
+    expected = play(kind, env, 20)
+    for target in (env, new, new):
+        target.set_state(saved)
+        assert_same(play(kind, target, 20), expected)
+    kinds = {type(leaf) for leaf in jax.tree.leaves(saved)}
+    assert kinds <= {np.ndarray, str, int, float, bool}
+
+
+@pytest.mark.parametrize("kind", ["aec", "vector"])
+def test_a_deep_copy_goes_on_by_itself(kind):
+    env = under_way(kind)
+    clone = copy.deepcopy(env)
+    assert_same(play(kind, clone, 20), play(kind, env, 20))
+
+
+def test_pickles_go_on_in_another_process(tmp_path):
+    kinds = [kind for kind in ADAPTERS if kind != "sb3" or "stable_baselines3" in sys.modules]
+    envs = {kind: under_way(kind) for kind in kinds}
+    file = tmp_path / "envs.pickle"
+    file.write_bytes(pickle.dumps(envs))
+    program = f"""
+import pathlib, pickle
+from tests.adapters.test_resuming import play
+file = pathlib.Path({str(file)!r})
+envs = pickle.loads(file.read_bytes())
+file.write_bytes(pickle.dumps({{kind: play(kind, env, 20) for kind, env in envs.items()}}))
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, cwd=ROOT, timeout=600)
+    results = pickle.loads(file.read_bytes())
+    assert_same(results, {kind: play(kind, env, 20) for kind, env in envs.items()})
+
+
+def test_frozen_statistics_and_parameters_are_part_of_the_state():
+    env, new = under_way("vector"), ADAPTERS["vector"]()
+    env.set_statistics(frozen=True)
+    frozen = env.get_statistics()
+    new.set_state(env.get_state())
+    play("vector", new, 5)
+    new.reset(seed=0)
+    assert_same(new.get_statistics(), frozen)
+
+    game = zb.make("zoo/matrix", payoffs=[[1.0]])
+    env, new = zb.to_parallel(game), zb.to_parallel(game)
+    env.reset()
+    env.set_params([[7.0]])
+    new.set_state(env.get_state())
+    assert new.step(dict.fromkeys(new.agents, 0))[1] == {"player_0": 7, "player_1": -7}
+
+
+@pytest.mark.parametrize("before", ["nothing", "a reset", "a seeded reset"])
+def test_clones_that_start_with_an_unseeded_reset_play_different_games(before):
+    env = zb.to_gymnasium(clock("solo"))
+    if before != "nothing":
+        env.reset(seed=0 if before == "a seeded reset" else None)
+    clones = [pickle.loads(pickle.dumps(env)) for _ in range(2)]
+    first, second = ([clone.reset()[0][NOISE] for _ in range(4)] for clone in clones)
+    assert first != second
+
+
+class Keyed(Clock):
+    """Keeps both kinds of PRNG key in its state."""
+
+    def reset(self, key):
+        state, first = super().reset(key)
+        return (state, key, jax.random.key_data(key)), first
+
+    def step(self, state, actions, key):
+        inner, timestep = super().step(state[0], actions, state[1])
+        return (inner, key, state[2]), timestep
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_keys_in_a_games_state_are_saved(x64):
+    with jax.enable_x64(x64):
+        env = zb.to_vector(Keyed(), 2)
+        env.reset()
+        saved = pickle.loads(pickle.dumps(env.get_state()))
+        expected = play("vector", env, 6)
+        env.set_state(saved)
+        assert_same(play("vector", env, 6), expected)
+
+
+@pytest.mark.parametrize(
+    ("other", "words"),
+    [
+        (lambda: zb.to_vector(stack(), 4), "num_envs 3"),
+        (lambda: zb.to_vector(stack(), 3, "SameStep"), "autoreset_mode"),
+        (lambda: zb.to_vector(clock(), 3), "the game"),
+        (lambda: zb.to_vector(stack("a", "b", "c"), 3), "does not fit"),
+        (lambda: zb.to_parallel(stack()), "VectorAdapter"),
+    ],
+)
+def test_a_state_of_something_else_is_refused(other, words):
+    env = other()
+    with pytest.raises(zb.ZooBridgeError, match=words):
+        env.set_state(under_way("vector").get_state())
+    with pytest.raises(zb.ZooBridgeError, match=r"reset\(\) first"):
+        env.get_state()
+
+
+def test_a_newer_or_foreign_state_says_so():
+    env = under_way("vector")
+    with pytest.raises(zb.ZooBridgeError, match="Upgrade"):
+        env.set_state({**env.get_state(), "version": 2})
+    with pytest.raises(zb.ZooBridgeError, match="not a state"):
+        env.set_state("state.pickle")
+
+
+def test_a_stored_state_of_version_1_goes_on_as_it_did():
+    saved, expected = pickle.loads(STORED.read_bytes())
+    env = ADAPTERS["vector"]()
+    env.set_state(saved)
+    for got, wanted in zip(play("vector", env, len(expected)), expected, strict=True):
+        for pair in zip(got[:4], wanted, strict=True):
+            np.testing.assert_allclose(*pair, rtol=1e-5, atol=1e-5)

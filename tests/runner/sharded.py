@@ -1,0 +1,67 @@
+"""Run by `test_devices` in a process that has four host devices."""
+
+import pickle
+
+import jax
+import numpy as np
+import pytest
+
+import zoo_bridge as zb
+from tests.adapters.games import assert_same, clock
+from tests.support.compiles import counting_compiles
+from zoo_bridge.policies import JaxPolicy, RandomPolicy
+from zoo_bridge.selfplay import OpponentWrapper, Population
+from zoo_bridge.wrappers import RunningNormalizeObservation
+
+
+def play(env, steps=8):
+    actions = np.random.default_rng(0).integers(0, 3, (steps, env.num_envs))
+    return [env.step(row) for row in actions]
+
+
+def test_the_default_is_as_many_devices_as_divide_the_copies():
+    assert [len(zb.to_vector(clock(), copies).devices) for copies in (8, 6, 5)] == [4, 3, 1]
+    with pytest.raises(zb.ZooBridgeError, match="multiple of 4"):
+        zb.to_vector(clock(), 6, devices=4)
+
+
+def test_episodes_are_those_of_one_device_and_states_move_between_layouts():
+    one, many = (zb.to_vector(clock(), 72, "SameStep", devices=count) for count in (1, 2))
+    assert_same(many.reset(seed=3), one.reset(seed=3))
+    assert_same(play(many), play(one))
+    many.set_state(one.get_state())
+    with counting_compiles() as compiles:
+        assert_same(play(many), play(one))
+        mask = {"reset_mask": np.arange(144) % 8 < 2}
+        assert_same(many.reset(options=mask), one.reset(options=mask))
+    assert compiles.names == []
+    clone = pickle.loads(pickle.dumps(many))
+    assert clone.devices == many.devices
+    assert_same(clone.get_state(), one.get_state())
+
+
+def test_statistics_span_the_devices_and_pins_find_their_copy():
+    game = zb.make("zoo/matrix", rounds=3)
+    pool = Population(game)
+    pool.add("random", RandomPolicy())
+    pool.add("fixed", JaxPolicy(lambda move, *_: move, np.int32(1)))
+    stack = RunningNormalizeObservation(OpponentWrapper(game, pool))
+    one, many = (zb.to_vector(stack, 8, devices=count) for count in (1, 4))
+    for env in (one, many):
+        env.pin("fixed", copies=[5, 6, 7])
+        env.reset(seed=0)
+    results = play(many)
+    assert results[2][4]["opponent_id"][5:].tolist() == ["fixed"] * 3
+    for got, expected in zip(results, play(one), strict=True):
+        np.testing.assert_allclose(got[0], expected[0], atol=1e-4)
+        assert_same(got[1:], expected[1:])
+    jax.tree.map(np.testing.assert_allclose, many.get_statistics(), one.get_statistics())
+
+
+def test_jax_arrays_stay_where_they_were_made():
+    for devices in (jax.devices(), jax.devices()[2:3]):
+        env = zb.to_vector(clock(), 4, array="jax", devices=devices)
+        env.reset(seed=0)
+        seen, reward, *_ = env.step(jax.numpy.ones(8, int))
+        assert seen.devices() == set(devices)
+        assert reward.tolist() == [11] * 8
