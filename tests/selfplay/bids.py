@@ -119,7 +119,16 @@ def counter(start, stride=1):
 
 
 def pool_of(game, side=None, max_size=None, **policies):
-    pool = Population(game, side, max_size=max_size)
+    return refill(Population(game, side, max_size=max_size), max_size, **policies)
+
+
+def refill(pool, max_size=None, **policies):
+    """The pool as if new, so that tests can share an environment that is compiled for it."""
+    for name in pool.ids:
+        pool.remove(name)
+    pool.spec.meta_data.pop("prob_list", None)
+    pool.attachments.clear()
+    pool.max_size = max_size
     for name, policy in policies.items():
         pool.add(name, policy)
     return pool

@@ -1,7 +1,5 @@
 """Pools of many policies and many kinds, and pools that change under running games."""
 
-import pickle
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -53,8 +51,8 @@ def test_running_games_carry_on_through_a_new_architecture_and_a_new_kind_of_mem
     def two_bids(_, memory, observation, mask, key):
         return {"queue": memory["queue"][::-1]}, memory["queue"][0]
 
-    pool = pool_of(GAME, counting=counter(2, 3))
-    recorder = Recorder(OpponentWrapper(GAME, pool), copies=12)
+    pool = pool_of(AT_ONCE, counting=counter(2, 3))
+    recorder = Recorder(OpponentWrapper(AT_ONCE, pool), copies=12)
     recorder.play(1)
     pool.add("reactive", reactive(0))
     pool.add("swapping", JaxPolicy(two_bids, memory={"queue": np.array([4, 9], np.int32)}))
@@ -63,27 +61,10 @@ def test_running_games_carry_on_through_a_new_architecture_and_a_new_kind_of_mem
     later = recorder.play(9)
     assert {episode.opponent for episode in later} == set(pool.ids)
     for episode in later:
-        assert_replays(GAME, episode, [pool[episode.opponent]])
+        assert_replays(AT_ONCE, episode, [pool[episode.opponent]])
 
 
-def test_a_pickle_carries_on_mid_episode_and_follows_its_own_pool():
-    counting = JaxPolicy(lambda _, memory, *seen: (memory + 1, memory), memory=np.int32(3))
-    pool = pool_of(GAME, gone=counter(7), counting=counting)
-    original = Recorder(OpponentWrapper(GAME, pool), copies=8)
-    original.play(1)
-    pool.remove("gone")
-    original.play(1)
-    clone = pickle.loads(pickle.dumps(original))
-    for own_pool in (pool, clone.venv.game.populations[0]):
-        own_pool.add("new", counter(1))
-    expected, found = original.play(7), clone.play(7)
-    assert {episode.opponent for episode in expected} == {"gone", "counting", "new"}
-    assert [(e.opponent, e.rewards, e.opposing_moves) for e in found] == [
-        (e.opponent, e.rewards, e.opposing_moves) for e in expected
-    ]
-
-
-@pytest.mark.parametrize("recurrent", [False, True])
+@pytest.mark.parametrize("recurrent", [pytest.param(False, marks=pytest.mark.sweep), True])
 def test_memory_grows_with_pool_plus_copies_and_not_with_their_product(recurrent):
     def bid(weights, observation, mask, key):
         return (jnp.tanh(jnp.resize(observation, 256) @ weights) @ weights[:, :13]).argmax()

@@ -18,6 +18,7 @@ from tests.selfplay.bids import (
     gambler,
     pool_of,
     reactive,
+    refill,
 )
 from tests.selfplay.episodes import Recorder, assert_replays
 from tests.support.compiles import counting_compiles
@@ -44,11 +45,7 @@ def against(compiled):
     pool, recorder = compiled
 
     def start(**policies):
-        for name in pool.ids:
-            pool.remove(name)
-        pool.spec.meta_data.pop("prob_list", None)
-        for name, policy in policies.items():
-            pool.add(name, policy)
+        refill(pool, **policies)
         recorder.venv.pin()
         recorder.reset(0)
         return pool, recorder

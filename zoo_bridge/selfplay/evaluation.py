@@ -160,11 +160,20 @@ def evaluate(
     game, policy = as_env(game).plain(), frozen_policy(policy)
     episodes = whole_number("episodes", episodes)
     require_bare(game, "Pass the bare game, and the pool as opponents=")
-    if isinstance(policy, NormalizedPolicy) and any(hasattr(x, "normalizer") for x in layers(game)):
-        raise IncompatibleError(
-            "The policy carries its own observation statistics, so this game would normalise "
-            "twice. Pass the game without RunningNormalizeObservation."
-        )
+    for layer in layers(game):
+        if hasattr(layer, "normalizer") and isinstance(policy, NormalizedPolicy):
+            raise IncompatibleError(
+                "The policy carries its own observation statistics, so this game would normalise "
+                "twice. Pass the game without RunningNormalizeObservation."
+            )
+        if hasattr(layer, "normalizer") and (opponents is not None or not layer.frozen):
+            raise IncompatibleError(
+                "Running statistics would move during the games, or reach the opponents too. Pass "
+                "the game without RunningNormalizeObservation, and a live model or a "
+                "NormalizedPolicy, which bring their moments along."
+            )
+    if opponents is None and learner is not None:
+        raise InvalidArgumentError(f"learner={learner!r} needs opponents= for the other sides.")
     if not (isinstance(confidence, Real) and 0 < confidence < 1):
         raise InvalidArgumentError(f"confidence must lie between 0 and 1, not {confidence!r}.")
     if opponents is None:

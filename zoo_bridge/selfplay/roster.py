@@ -83,17 +83,15 @@ class Roster(Node):
         """The pins, and the opponents that they or the running games name."""
         named = np.concatenate([match.serials, self.pins.serials])
         pools = [records_of(v.bank, self._drawn_from(i, named)) for i, v in enumerate(self.views)]
-        return {"pools": pools, "pins": self.pins.saved()}
+        return {"seating": self.seating.described(), "pools": pools, "pins": self.pins.saved()}
 
     def restored(self, saved: Mapping[str, Any], match: Match) -> tuple["Roster", Match]:
         """With what `saved` gave, and the saved games in this roster's numbering."""
         records = saved["pools"]
-        found = len(records), match.serials.shape[1]
-        if found != (len(self.views), len(self.seating.chairs)):
+        if saved["seating"] != self.seating.described():
             raise IncompatibleError(
-                f"The state was saved with {found[0]} population(s) for {found[1]} side(s), but "
-                f"this OpponentWrapper has {len(self.views)} for {len(self.seating.chairs)}. "
-                "Build it as the saved one was built."
+                f"The state was saved with the seating {saved['seating']}, but this "
+                f"OpponentWrapper has {self.seating.described()}. Build it as the saved one was."
             )
         views, entries = zip(*map(readmitted, self.views, records), strict=True)
         serials, pinned, memories = [], [], []

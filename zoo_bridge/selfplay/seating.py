@@ -86,6 +86,11 @@ class Seating:
             by_side = {chair.sides[turn]: (i, chair) for i, chair in enumerate(self.chairs)}
             self.facing[seat] = [by_side[side] for side in sorted(by_side) if side != seat]
 
+    def described(self) -> dict[str, Any]:
+        """In builtins, what two wrappers must share for one to go on with the other's games."""
+        pools = [chair.pool for chair in self.chairs]
+        return {"teams": list(self.teams.items()), "learner": self.learner, "pools": pools}
+
     def ids_by_chair(self, opponent: Any) -> tuple[str | None, ...]:
         """An id, None or `{side: id}` as an id or None for each chair."""
         ids = [opponent] * len(self.chairs)
