@@ -81,7 +81,7 @@ def test(name: str) -> None:
     python = prepare(name)
     # A consumer that is missing from its own row is a failure, not a reason to skip.
     environment = {**os.environ, "ZOO_BRIDGE_REQUIRE_CONSUMERS": "1"}
-    run(python, "-m", "pytest", "-q", "-rfEs", *ROWS[name].tests, env=environment)
+    run(python, "-m", "pytest", "-q", "--tb=short", "-rfEs", *ROWS[name].tests, env=environment)
 
 
 def main() -> int:

@@ -47,7 +47,8 @@ def main(arguments=None):
     actor, loss = make_loss(env)
     optimizer = torch.optim.Adam(loss.parameters(), 1e-3)
     losses = []
-    for batch in Collector(env, actor, frames_per_batch=250, total_frames=options.steps):
+    sizes = {"frames_per_batch": 250, "total_frames": options.steps}
+    for batch in Collector(env, actor, **sizes, auto_register_policy_transforms=True):
         with torch.no_grad():
             loss.value_estimator(batch)
         for _ in range(8):

@@ -4,6 +4,7 @@ import importlib
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Box
 
 import zoo_bridge as zb
 from tests.ecosystem.consumers import require, run_example
@@ -27,7 +28,7 @@ def against_random(game):
     "make",
     [
         lambda: zb.to_parallel(Drawn()),
-        lambda: zb.to_parallel(Drawn(3, masks=True, knockout=True), strict=True),
+        lambda: zb.to_parallel(Drawn(3, Box(-1, 1, (2,)), masks=True, knockout=True), strict=True),
         lambda: zb.to_parallel(zb.wrappers.LogWrapper(Drawn())),
         lambda: zb.to_aec("zoo/leduc_poker", strict=True),
         lambda: zb.to_aec(zb.wrappers.MaskInObservation(zb.make("zoo/leduc_poker")), strict=True),
