@@ -1,3 +1,5 @@
+import base64
+
 import numpy as np
 import pytest
 
@@ -116,7 +118,13 @@ def test_played_poker_agrees_with_its_tree():
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": 2}, "Upgrade"), ({"mean": "AAAA"}, "damaged 'mean'"), ({"rows": {}}, "'ids'")],
+    [
+        ({"version": 2}, "Upgrade"),
+        ({"mean": "AAAA"}, "damaged 'mean'"),
+        ({"score": base64.b64encode(np.full(4, np.nan).tobytes()).decode()}, "NaN"),
+        ({"rows": {}}, "'ids'"),
+        ({"sides": ["one"]}, "two sides"),
+    ],
 )
 def test_a_damaged_table_is_named(change, message):
     players = pool(2)

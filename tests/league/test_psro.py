@@ -1,13 +1,16 @@
-import itertools
 import json
 import os
+import re
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import zoo_bridge as zb
+from examples import psro as example
+from tests.league.editing import edited_versions
 from tests.league.players import Remote, playing
 from zoo_bridge.league import League, SB3Oracle, nash_conv, nash_conv_lower_bound, psro
 from zoo_bridge.policies import RandomPolicy
@@ -123,25 +126,11 @@ def test_a_league_of_the_first_format_opens_and_goes_on(tmp_path):
     assert psro(KUHN, 20, folder=folder, resume=True, target=1e-9).history[-1].nash_conv < 1e-6
 
 
-def places(document, path=()):
-    yield path
-    if isinstance(document, dict | list):
-        keys = document if isinstance(document, dict) else range(len(document))
-        for key in keys:
-            yield from places(document[key], (*path, key))
-
-
 def test_an_edited_index_opens_or_names_the_cause(tmp_path):
     folder = shutil.copytree(FIXTURE, tmp_path / "league")
     text = (folder / "league.json").read_text()
     refusals = []
-    for path, value in itertools.product(
-        [*places(json.loads(text))][1:], [None, -1, "x", [], {}, 2]
-    ):
-        part = document = json.loads(text)
-        for key in path[:-1]:
-            part = part[key]
-        part[path[-1]] = value
+    for document in edited_versions(json.loads(text)):
         (folder / "league.json").write_text(json.dumps(document))
         try:
             League.load(folder)
@@ -149,6 +138,37 @@ def test_an_edited_index_opens_or_names_the_cause(tmp_path):
             refusals.append(str(error))
     assert all(str(folder) in message for message in refusals)
     assert any("newer" in message for message in refusals)
+
+
+def test_an_index_saved_by_another_editor_means_the_same(tmp_path):
+    folder = shutil.copytree(FIXTURE, tmp_path / "league")
+    document = json.loads((folder / "league.json").read_text(), parse_int=float)
+    document["history"][-1]["mixtures"][0] = dict.fromkeys(document["policies"][0][1:], 0.33)
+    document["history"][0]["mixtures"][0]["random"] = 1
+    text = json.dumps(document, sort_keys=True, indent="\t")
+    (folder / "league.json").write_text(text, "utf-8-sig", newline="\r\n")
+    league, original = League.load(folder), League.load(FIXTURE)
+    assert (league.settings, league.history[:-1]) == (original.settings, original.history[:-1])
+    assert list(league.populations["player_0"].mixture.values()) == pytest.approx([0] + [1 / 3] * 3)
+
+
+def test_a_damaged_weight_file_is_named_and_the_results_still_open(tmp_path):
+    folder = shutil.copytree(FIXTURE, tmp_path / "league")
+    (damaged := next((folder / "pool_1" / "weights").iterdir())).write_bytes(b"")
+    league = League.load(folder)
+    assert league.table.mean.shape == (4, 4)
+    with pytest.raises(zb.ZooBridgeError, match=damaged.stem):
+        _ = league.populations
+
+
+def test_overwrite_replaces_a_league_only_once_the_new_one_has_begun(tmp_path):
+    folder = shutil.copytree(FIXTURE, tmp_path / "league")
+    with pytest.raises(zb.ZooBridgeError, match="add up to 1"):
+        psro(RPS, 1, folder=folder, overwrite=True, initial=playing(1, 1, 1))
+    assert len(League.load(folder).history) == 4
+    psro(RPS, 1, folder=folder, overwrite=True, shared=True)
+    assert League.load(folder).populations.ids == ("random", "response_1")
+    assert not (folder / "pool_1").exists()
 
 
 @pytest.mark.parametrize(
@@ -188,15 +208,17 @@ def test_the_lower_bound_of_an_exact_response_is_nash_conv():
 
 def test_ppo_finds_a_response_and_finds_the_same_one_anywhere():
     oracle, opponent = SB3Oracle(timesteps=4096), playing(0.8, 0.1, 0.1)
-    here, there = (
-        nash_conv_lower_bound(RPS, opponent, oracle, 1000, executor=executor)
-        for executor in (None, Remote())
-    )
+    here = nash_conv_lower_bound(RPS, opponent, oracle, 1000)
+    # The oracle reuses its environment, in which another task must leave no trace.
+    other = nash_conv_lower_bound(RPS, playing(0, 1, 0), oracle, 1000, seed=1)
+    there = nash_conv_lower_bound(RPS, opponent, oracle, 1000, executor=Remote())
+    assert other.value == 2
     assert here.value == pytest.approx(1.4, abs=4 * here.standard_error)
     for name, weights in here.responses["player_0"].weights.items():
         np.testing.assert_array_equal(weights, there.responses["player_0"].weights[name])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("algorithm", ["DQN", "RecurrentPPO"])
 def test_other_algorithms_serve_as_oracles(algorithm):
     oracle = SB3Oracle(algorithm, 64, num_envs=32)
@@ -207,8 +229,19 @@ def test_other_algorithms_serve_as_oracles(algorithm):
 
 @pytest.mark.learning
 def test_ppo_as_the_oracle_comes_close_on_kuhn():
-    reached = [
-        psro(KUHN, 20, oracle="PPO", target=0.05, seed=seed).history[-1].nash_conv
-        for seed in (0, 1_000_000, 2_000_000)
-    ]
+    reached = []
+    for seed in range(3):
+        # Fifteen iterations take less than five minutes on two cores.
+        start = time.process_time()
+        league = psro(KUHN, 15, oracle="PPO", target=0.05, seed=seed)
+        reached.append(league.history[-1].nash_conv)
+        print(f"{league}: NashConv {reached[-1]:.3f}, {time.process_time() - start:.0f} CPU s")
     assert np.median(reached) <= 0.05
+
+
+def test_the_example_ranks_the_three_solvers(capsys):
+    example.main(["--iterations", "10"])
+    self_play, fictitious, double = map(
+        float, re.findall(r"NashConv (\S+),", capsys.readouterr().out)
+    )
+    assert self_play > fictitious > double == 0

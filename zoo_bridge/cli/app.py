@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from zoo_bridge.cli import evaluate, games, league, record, report, train
+from zoo_bridge.cli import bench, evaluate, games, league, record, report, train
 from zoo_bridge.cli.cache import use_compile_cache
 from zoo_bridge.cli.output import INTERRUPTED, note
 
@@ -18,6 +18,7 @@ _COMMANDS = {
     "evaluate": evaluate.evaluate,
     "record": record.record,
     "report": report.report,
+    "bench": bench.bench,
 }
 # The library's remedies, as they are typed here.
 _FLAGS = {"resume=True": "--resume", "overwrite=True": "--overwrite", "method=": "--solver "}

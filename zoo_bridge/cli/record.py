@@ -1,5 +1,6 @@
 """`record`."""
 
+import os
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -63,6 +64,8 @@ def _write_film(path: Path, frames: Iterable[Any], fps: float) -> int:
     settings: dict[str, Any] = {"duration": 1000 / fps, "loop": 0}
     if suffix == ".mp4":
         import_extra("imageio_ffmpeg", "video", "An MP4 film")
+        # Or it would fork to start ffmpeg, of which JAX warns.
+        os.environ.setdefault("IMAGEIO_FFMPEG_NO_PREVENT_SIGINT", "1")
         settings = {"fps": fps, "macro_block_size": 2}
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:

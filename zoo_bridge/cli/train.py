@@ -100,7 +100,7 @@ def run_facts(run: "Run") -> dict[str, str]:
 
 
 def _state(run: "Run") -> str:
-    if run.steps_per_second is None:
+    if len(run.history) < 3 or run.steps_per_second is None:  # the first stretch also compiles
         return ""
     returns = " and ".join(f"{one:.3g}" for one in run.history[-1].returns if one is not None)
     return f"{run.steps_per_second:,.0f} steps/s{returns and ', return '}{returns}"

@@ -5,7 +5,6 @@ from zoo_bridge.league.executor import Executor, InProcess
 from zoo_bridge.league.hindsight import review
 from zoo_bridge.league.loop import psro
 from zoo_bridge.league.lower_bound import LowerBound, nash_conv_lower_bound
-from zoo_bridge.league.oracles import ResponseTask, SB3Oracle
 from zoo_bridge.league.payoffs import payoff_table
 from zoo_bridge.league.rating import ratings
 from zoo_bridge.league.ray import RayExecutor
@@ -18,8 +17,10 @@ from zoo_bridge.league.report import (
     plot_ratings,
     write_report,
 )
+from zoo_bridge.league.sb3_oracle import SB3Oracle
 from zoo_bridge.league.solvers import SOLVERS, solve
 from zoo_bridge.league.table import PayoffTable
+from zoo_bridge.league.task import ResponseTask
 
 __all__ = [
     "SOLVERS",

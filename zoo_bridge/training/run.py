@@ -101,7 +101,7 @@ class Run:
             for before, after in pairwise(self.history)
             if after.seconds > before.seconds
         ]
-        return statistics.median(rates) if rates else None
+        return statistics.median(rates[1:] or rates) if rates else None
 
     def __repr__(self) -> str:
         return f"<Run on {self.recipe.id} in {self.folder}>"

@@ -1,0 +1,174 @@
+import itertools
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from stable_baselines3 import PPO
+
+import zoo_bridge as zb
+from tests.league.editing import edited_versions
+from zoo_bridge.cli import train as command
+from zoo_bridge.policies import from_sb3
+from zoo_bridge.training import Run
+
+FIXTURE = Path(__file__).parent / "matrix_run_v1"
+# The second action is the better one for either player, whatever the other does.
+GAME = "zoo/matrix --set payoffs=[[0,-1],[1,0]]"
+SMALL = "--copies 16 --ppo n_steps=8 --ppo net_arch=[8] --ppo learning_rate=0.03"
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("[!.]*") if path.is_file()}
+
+
+def test_ctrl_c_saves_and_resume_goes_on(shell, result_of, error_of, monkeypatch):
+    def press_ctrl_c(run):
+        if len(run.history) == 2 and next(calls) == 3:
+            os.kill(os.getpid(), signal.SIGINT)
+        return ""
+
+    calls, handler = itertools.count(), signal.getsignal(signal.SIGINT)
+    with monkeypatch.context() as patch:
+        patch.setattr(command, "_state", press_ctrl_c)
+        status, out, err = shell(f"train {GAME} {SMALL} --steps 2560 --out run --json")
+    stopped = json.loads(out)
+    assert (status, stopped["interrupted"], stopped["after"]) == (130, True, [])
+    assert "--resume" in err
+    assert signal.getsignal(signal.SIGINT) is handler
+    assert 128 < stopped["steps"] == Run.load("run").steps < 256
+
+    before = contents("run")
+    assert "--resume or --overwrite" in error_of(f"train {GAME} --out run")
+    assert "seed 0, not 1" in error_of("train zoo/matrix --out run --resume --seed 1")
+    assert "options" in error_of("train zoo/matrix --set rounds=2 --out run --resume")
+    assert "gamma" in error_of(f"train {GAME} --out run --overwrite --ppo gamma=-1")
+    assert "not part of a league" in error_of("league zoo/matrix --out run --solver nash")
+    assert contents("run") == before
+
+    done = result_of("train zoo/matrix --out run --resume")
+    assert 2560 <= done["steps"] < 2560 + 128
+    assert done["before"] == stopped["before"]
+    assert abs(done["before"][0]["mean_return"]) < 0.15
+    assert done["after"][0]["mean_return"] > 0.35  # the most is 0.5
+    run = Run.load("run")
+    snapshots = [f"step_{checkpoint.steps}" for checkpoint in run.history[1:]]
+    assert set(run.populations) == {"random", "latest", *snapshots}
+    saved = from_sb3(PPO.load("run/model_0.zip"))
+    for name, weights in run.populations["latest"].weights.items():
+        np.testing.assert_array_equal(weights, saved.weights[name])
+
+
+def test_a_run_of_the_first_format_goes_on_from_its_weights(result_of, error_of, monkeypatch):
+    shutil.copytree(FIXTURE, "run")
+    run = Run.load("run")
+    assert run.history[-1].scores[0].mean_return > 0.35
+    greedy = result_of("evaluate run --greedy --against latest --side player_1")
+    assert [score["loss_rate"] for score in greedy["scores"]] == [0]
+    assert greedy["nash_conv"] == 0
+    assert "Give run instead" in error_of("evaluate run/model_0.zip --game zoo/matrix")
+    shutil.copy("run/model_0.zip", "model.zip")
+    assert "--game" in error_of("evaluate model")
+    assert result_of(f"evaluate model --greedy --game {GAME}")["nash_conv"] == 0
+
+    result_of("report run")
+    page = Path("run/report.html").read_text()
+    assert all(text in page for text in ("Learning", "Exploitability", f"step_{run.steps}"))
+
+    def refuse_pickles(*_):
+        raise AssertionError("a pickle was run")
+
+    monkeypatch.setattr("cloudpickle.loads", refuse_pickles)
+    more = result_of(f"train zoo/matrix --out run --resume --steps {run.steps + 1} --episodes 0")
+    assert more["steps"] == run.steps + 128
+    assert result_of("evaluate run")["nash_conv"] < 0.2  # an untrained model has 1
+
+
+def test_a_damaged_model_is_named_and_nothing_is_lost(error_of):
+    shutil.copytree(FIXTURE, "run")
+    Path("run/model_0.zip").write_bytes(b"PK")
+    before = contents("run")
+    assert "model_0.zip" in error_of("train zoo/matrix --out run --resume --steps 1e4")
+    assert contents("run") == before
+    Path("run/run.json").unlink()
+    assert "not part of a training run" in error_of("train zoo/matrix --out run --episodes 0")
+
+
+def test_an_edited_run_opens_or_names_the_cause(tmp_path):
+    path, text = tmp_path / "run.json", (FIXTURE / "run.json").read_text()
+    document = json.loads(text)
+    document["history"] = document["history"][-2:]
+    refusals = []
+    for version in edited_versions(document):
+        path.write_text(json.dumps(version))
+        try:
+            assert Run.load(tmp_path).steps >= 0
+        except zb.ZooBridgeError as error:
+            refusals.append(str(error))
+    assert all(str(tmp_path) in message for message in refusals)
+    assert any("newer" in message for message in refusals)
+
+    retyped = json.dumps(json.loads(text, parse_int=float), sort_keys=True, indent="\t")
+    path.write_text(retyped, "utf-8-sig", newline="\r\n")
+    assert vars(Run.load(tmp_path)) == {**vars(Run.load(FIXTURE)), "folder": tmp_path}
+
+
+@pytest.mark.sweep
+def test_unequal_sides_get_a_model_each_and_a_run_can_be_replaced(result_of):
+    shutil.copytree(FIXTURE, "run")
+    Path("run/notes.txt").write_text("mine")
+    game = "zoo/matrix --set payoffs=[[0,-1,0],[1,0,1]]"
+    done = result_of(f"train {game} {SMALL} --steps 5120 --out run --overwrite")
+    assert done["sides"] == ["player_0", "player_1"]
+    for before, after in zip(done["before"], done["after"], strict=True):
+        assert after["mean_return"] > before["mean_return"] + 0.3
+    assert [len(pool) for pool in Run.load("run").populations.values()] == [22, 22]
+    assert Path("run/notes.txt").read_text() == "mine"
+    assert result_of("evaluate run --greedy")["nash_conv"] == 0
+    result_of("report run")
+
+
+@pytest.mark.sweep
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a pseudo-terminal")
+def test_a_terminal_gets_a_bar_and_sigterm_saves(tmp_path):
+    ours, theirs = os.openpty()
+    line = f"-m zoo_bridge.cli train {GAME} --steps 1e9 --episodes 0 --json --out".split()
+    env = {"JAX_COMPILATION_CACHE_DIR": "", **os.environ, "TERM": "xterm", "COLUMNS": "120"}
+    with subprocess.Popen(
+        [sys.executable, *line, tmp_path], stdout=subprocess.PIPE, stderr=theirs, env=env
+    ) as process:
+        os.close(theirs)
+        try:
+            screen = b""
+            while b"0%" not in screen:
+                screen += os.read(ours, 4096)
+        finally:
+            process.terminate()
+        with open(ours, "rb") as terminal, pytest.raises(OSError, match="Input/output"):
+            terminal.read()  # until the process has gone
+        result = json.load(process.stdout)
+    assert (process.returncode, result["interrupted"]) == (130, True)
+    assert Run.load(tmp_path).steps == result["steps"]
+
+
+@pytest.mark.learning
+@pytest.mark.parametrize(
+    ("game", "steps", "least"),
+    [
+        ("gymnax/CartPole-v1", 2e5, [300]),
+        ("gymnax/Pendulum-v1", 4e5, [-600]),
+        ("jaxmarl/MPE_simple_speaker_listener_v4", 2e5, [-25]),
+        ("jaxmarl/switch_riddle", 1.5e5, [0.3]),
+        ("jaxmarl/MPE_simple_tag_v3", 3e5, [15, -8]),
+    ],
+)
+def test_the_defaults_learn(game, steps, least, result_of):
+    done = result_of(f"train {game} --steps {steps}")
+    print(game, done)
+    for before, after, bar in zip(done["before"], done["after"], least, strict=True):
+        assert before["high"] < bar < after["mean_return"]

@@ -1,0 +1,96 @@
+"""Scenarios that fork, in a process of their own. The children only save, and never compute."""
+
+import copy
+import os
+import random
+import resource
+import shutil
+import signal
+import sys
+import time
+import warnings
+from pathlib import Path
+
+from zoo_bridge.core.errors import StorageError
+from zoo_bridge.league import League, psro, record
+
+
+def stages():
+    """A league after each of its first iterations."""
+    found = []
+    psro("zoo/kuhn_poker", 5, progress=lambda league: found.append(copy.deepcopy(league)))
+    return found
+
+
+def in_a_child(function, *arguments):
+    if pid := os.fork():
+        return pid
+    status = 1
+    try:
+        signal.alarm(100)  # never outlive a failed test
+        function(*arguments)
+        status = 0
+    finally:
+        os._exit(status)
+
+
+def stage_in(folder, leagues):
+    """Which of `leagues` the folder holds, whole."""
+    found = League.load(folder)
+    expected = leagues[len(found.history) - 1]
+    assert found.history == expected.history
+    assert (found.table.mean == expected.table.mean).all()
+    for side, pool in expected.populations.items():
+        assert found.populations[side].mixture == pool.mixture
+    return len(found.history) - 1
+
+
+def kills(folder, count):
+    def keep_saving():
+        for league in leagues[1:]:
+            os.write(writer, b".")
+            record.save(league, folder)
+        signal.pause()
+
+    leagues, rng, half_way = stages(), random.Random(0), 0
+    for _ in range(count):
+        shutil.rmtree(folder, ignore_errors=True)
+        start = time.perf_counter()
+        record.save(leagues[0], folder)
+        duration = time.perf_counter() - start
+        reader, writer = os.pipe()
+        pid = in_a_child(keep_saving)
+        os.close(writer)
+        with open(reader, "rb") as pipe:
+            pipe.read(1)
+            time.sleep(rng.uniform(0, 8 * duration))
+            os.kill(pid, signal.SIGKILL)
+            assert os.waitpid(pid, 0)[1] == signal.SIGKILL
+            begun = 1 + len(pipe.read())
+        stage = stage_in(folder, leagues)
+        assert stage in (begun - 1, begun)
+        half_way += stage < begun
+    print(half_way)
+
+
+def no_room(folder):
+    def save_within(limit):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+        try:
+            record.save(leagues[1], folder)
+        except StorageError:
+            return
+        raise AssertionError("saved")
+
+    leagues = stages()
+    leagues[1].meta_data["long"] = "x" * 50_000
+    record.save(leagues[0], folder)
+    for limit in (0, 1500, 40_000):  # within the weights, a manifest and the index
+        assert os.waitpid(in_a_child(save_within, limit), 0)[1] == 0
+        assert stage_in(folder, leagues) == 0
+    print(len(psro("zoo/kuhn_poker", 2, folder=folder, resume=True).history))
+
+
+if __name__ == "__main__":
+    warnings.filterwarnings("ignore", "os.fork")
+    globals()[sys.argv[1]](Path(sys.argv[2]), *map(int, sys.argv[3:]))

@@ -1,0 +1,161 @@
+import base64
+import html
+import json
+import os
+import re
+import shutil
+import subprocess
+import warnings
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+import zoo_bridge as zb
+from tests.league.players import playing, pool_of
+from zoo_bridge import league as leagues
+from zoo_bridge.league import payoff_table, psro, ratings, replay, review, write_report
+from zoo_bridge.policies import JaxPolicy
+from zoo_bridge.selfplay import Population
+
+RPS = zb.make("zoo/rock_paper_scissors")
+# Each id, and how it is shown.
+HOSTILE = {
+    "<img src=x onerror=document.title='hacked'>": None,
+    "</script><script>document.title='hacked'</script>": None,
+    "{{ 7 * 7 }} &amp;": None,
+    r"$\nocommand$ _%": None,
+    "围棋 🙂 \"'": None,
+    "a\0\n\u202e\ud800": r"a\x00\n\u202e\ud800",
+}
+SHOWN = [shown or name for name, shown in HOSTILE.items()]
+
+# A page around the report that works its controls and writes down what it finds.
+VISITOR = """<!DOCTYPE html><meta charset="utf-8"><pre></pre>
+<iframe src="report.html" width="1000" height="800"></iframe>
+<script>
+onload = async () => {
+  const page = frames[0].document, all = (query) => [...page.querySelectorAll(query)];
+  const visible = () => all("#replay img").filter((img) => img.offsetWidth).map((img) => img.alt);
+  const found = {
+    title: page.title,
+    ids: all("td.id").map((cell) => cell.textContent),
+    tags: all(".tag").map((tag) => tag.textContent),
+    scripts: all("script").length,
+    decoded: all("img").map((img) => img.naturalWidth > 0),
+    overflows: page.documentElement.scrollWidth > page.documentElement.clientWidth,
+    shown: [visible()],
+  };
+  all("input")[0].value = 1;
+  all("input")[0].dispatchEvent(new Event("input"));
+  found.shown.push(visible());
+  all("button")[0].click();
+  await new Promise((resolve) => setTimeout(resolve, 1000));
+  found.shown.push(visible());
+  document.querySelector("pre").textContent = JSON.stringify(found);
+};
+</script>"""
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    pool = Population(RPS)
+    for index, name in enumerate(HOSTILE):
+        pool.add(name, playing(*np.eye(3)[index % 3]), tags={name: name})
+    frames = [np.full((900, 600, 3), shade, np.uint8) for shade in (0, 80, 160, 240)]
+    path = tmp_path_factory.mktemp("report") / "report.html"
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        write_report(path, review(RPS, pool), frames=frames, title=SHOWN[1])
+    return path
+
+
+def test_the_file_needs_nothing_else_and_its_plots_show_ids_as_text(report):
+    page = report.read_text()
+    sources = re.findall(r'(?:src|href)="([^"]*)"', page)
+    assert len(sources) == 8
+    assert all(source.startswith("data:image/") for source in sources)
+    for source in sources[:3]:
+        drawing = ElementTree.fromstring(base64.b64decode(source.partition(",")[2]))
+        texts = {element.text for element in drawing.iter() if element.tag.endswith("}text")}
+        assert {"<img src=x…'hacked'>", *SHOWN[2:]} <= texts
+
+
+def test_in_a_browser(report, tmp_path):
+    browser = next(filter(None, map(shutil.which, ["chromium", "google-chrome"])), None)
+    if browser is None:
+        pytest.skip("needs chromium or google-chrome on PATH")
+    (visitor := report.with_name("visitor.html")).write_text(VISITOR)
+    flags = [
+        *("--headless", "--disable-gpu", "--no-first-run", f"--user-data-dir={tmp_path}"),
+        *("--disable-background-networking", "--disable-component-update", "--disable-sync"),
+        *("--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND"),
+        *("--allow-file-access-from-files", "--virtual-time-budget=10000", "--dump-dom"),
+        *(["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []),
+    ]
+    dump = subprocess.check_output([browser, *flags, visitor.as_uri()], timeout=200).decode()
+    assert json.loads(html.unescape(re.search("<pre>(.*)</pre>", dump)[1])) == {
+        "title": SHOWN[1],
+        "ids": SHOWN,
+        "tags": [f"{name}: {name}" for name in SHOWN],
+        "scripts": 1,
+        "decoded": [True] * 8,
+        "overflows": False,
+        "shown": [["Step 3"], ["Step 1"], ["Step 3"]],
+    }
+
+
+def test_the_plots_show_the_numbers_of_the_league():
+    league = psro("zoo/kuhn_poker", 3)
+    table, last = league.table, league.history[-1]
+    axes = leagues.plot_payoffs(table).axes[0]
+    np.testing.assert_array_equal(axes.images[0].get_array(), table.mean)
+    assert tuple(label.get_text() for label in axes.get_xticklabels()) == table.column_ids
+    for axes, elo in zip(leagues.plot_ratings(table).axes, ratings(table), strict=True):
+        np.testing.assert_array_equal(axes.lines[0].get_ydata(), elo)
+    shares = leagues.plot_mixtures(league).axes[1].images[0].get_array()
+    assert shares[:, -1].tolist() == [last.mixtures[1].get(name, 0) for name in table.column_ids]
+    (line,) = leagues.plot_exploitability(league).axes[0].lines
+    assert (line.get_ydata()[0], line.get_label()) == (pytest.approx(11 / 24), "exact")
+
+
+def throw(shares, observation, mask, key):
+    return shares.argmax()
+
+
+def test_a_review_shows_a_cycle_and_labels_what_is_only_a_bound():
+    pool = pool_of(RPS, {name: JaxPolicy(throw, np.eye(3)[i]) for i, name in enumerate("rps")})
+    league = review(RPS, pool, episodes=2)
+    assert [list(step.mixtures[0]) for step in league.history] == [["r"], ["p"], ["r", "p", "s"]]
+    assert [step.lower_bound for step in league.history] == [2, 2, None]
+    (line,) = leagues.plot_exploitability(league).axes[0].lines
+    assert line.get_label() == "lower bound"
+    assert (pool.attachments, pool.spec.meta_data.get("prob_list")) == ({}, None)
+    assert review(RPS, pool, 2, most=2).table.row_ids == ("r", "s")
+
+
+def test_one_policy_makes_a_report(tmp_path):
+    write_report(tmp_path / "one.html", psro(RPS, 0, shared=True))
+    assert "Exploitability" in (tmp_path / "one.html").read_text()
+    with pytest.raises(zb.ZooBridgeError, match="review"):
+        write_report(tmp_path / "two.html", payoff_table(RPS, playing(1, 0, 0), exact=True))
+
+
+class Drawn(zb.Wrapper):
+    """Kuhn poker, whose picture is its stakes."""
+
+    def render(self, state):
+        return np.asarray(state.stakes, np.uint8)
+
+
+def bets_the_second_time(params, moves, observation, mask, key):
+    return moves + 1, moves
+
+
+def test_a_replay_is_the_game_that_the_policies_play():
+    game = Drawn(zb.make("zoo/kuhn_poker"))
+    slow = JaxPolicy(bets_the_second_time, memory=np.int32(0))
+    frames = replay(game, {"player_0": slow, "player_1": playing(0, 1)})
+    assert [frame.tolist() for frame in frames] == [[1, 1], [1, 1], [1, 2], [2, 2]]
+    with pytest.raises(zb.ZooBridgeError, match="cannot draw"):
+        replay(RPS, playing(1, 0, 0))

@@ -1,0 +1,117 @@
+"""The oracle that trains a Stable-Baselines3 model."""
+
+import contextlib
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
+
+from gymnasium.spaces import Dict
+
+from zoo_bridge.api import to_sb3
+from zoo_bridge.core.errors import (
+    IncompatibleError,
+    InvalidArgumentError,
+    import_extra,
+    unknown_id,
+    whole_number,
+)
+from zoo_bridge.league.identity import fingerprint
+from zoo_bridge.league.learning import for_training, torch_threads
+from zoo_bridge.league.task import ResponseTask, fill
+from zoo_bridge.policies import HostPolicy, Policy, from_sb3
+from zoo_bridge.selfplay.population import Population
+from zoo_bridge.selfplay.sides import first_shapes
+
+# SB3's own defaults are for one environment. These suit many copies of a small game.
+_PPO_OPTIONS = {"n_steps": 16, "batch_size": 512, "n_epochs": 4, "learning_rate": 3e-3}
+
+
+class SB3Oracle:
+    """Trains a new Stable-Baselines3 model for each response.
+
+    Args:
+        algorithm: A class, or its name in SB3 or sb3-contrib. Default: MaskablePPO where the game
+            has masks, else PPO. By default or by name, those two collect fused rollouts.
+        timesteps: How long each model learns.
+        num_envs: Copies of the game.
+        deterministic: Keep the model's most likely action, as a best response would.
+        threads: For torch. A fixed number makes the result the same on any executor.
+        **options: For the algorithm, `policy` included.
+    """
+
+    def __init__(
+        self,
+        algorithm: Any = None,
+        timesteps: int = 50_000,
+        *,
+        num_envs: int = 128,
+        deterministic: bool = True,
+        threads: int = 1,
+        **options: Any,
+    ) -> None:
+        if taken := {"env", "seed"} & options.keys():
+            raise InvalidArgumentError(f"SB3Oracle gets {sorted(taken)} from each of its tasks.")
+        self.algorithm = _algorithm(algorithm) if isinstance(algorithm, str) else algorithm
+        self.timesteps = whole_number("timesteps", timesteps)
+        self.num_envs = whole_number("num_envs", num_envs)
+        self.threads = whole_number("threads", threads)
+        self.deterministic, self.options = deterministic, options
+
+    def __call__(self, task: ResponseTask) -> Policy:
+        masked = bool(first_shapes(task.game)[1].action_mask)
+        algorithm = self.algorithm or _algorithm("MaskablePPO" if masked else "PPO")
+        gamma = self.options.get("gamma", 0.99)
+        with torch_threads(self.threads), _arena(task, self.num_envs, gamma) as arena:
+            prefix = "MultiInput" if isinstance(arena.venv.observation_space, Dict) else "Mlp"
+            policy = next(name for name in algorithm.policy_aliases if name.startswith(prefix))
+            defaults = _PPO_OPTIONS if algorithm.__name__.endswith("PPO") else {}
+            options = {"policy": policy, "device": "cpu", **defaults, **self.options}
+            model = algorithm(env=arena.venv, seed=task.seed, **options)
+            arena.make_room_for(from_sb3(model, self.deterministic))
+            return from_sb3(model.learn(self.timesteps), self.deterministic)
+
+
+class _Arena(NamedTuple):
+    """An environment that serves one task after another: compiling takes longer than learning."""
+
+    venv: Any
+    pools: tuple[Population, ...]
+
+    def make_room_for(self, policy: Policy) -> None:
+        """Hold it at probability 0, so that opponents of its kind will need no second compile."""
+        for pool in () if isinstance(policy, HostPolicy) else self.pools:
+            with contextlib.suppress(IncompatibleError):  # that side has other spaces
+                pool.add(max(pool.ids, key=len) + "'", policy)
+
+
+_IDLE_ARENAS: dict[Hashable, _Arena] = {}
+_MOST_IDLE = 4
+
+
+@contextlib.contextmanager
+def _arena(task: ResponseTask, copies: int, gamma: float) -> Iterator[_Arena]:
+    """The task's game. A seeded reset leaves nothing of the last task in it."""
+    key = fingerprint(task.game), tuple(task.teams.items()), task.side, copies, gamma
+    if arena := _IDLE_ARENAS.pop(key, None):
+        for pool in arena.pools:
+            fill(pool, task)
+    else:
+        env = task.env()
+        arena = _Arena(to_sb3(for_training(env, gamma), copies, monitor=False), env.populations)
+    yield arena
+    _IDLE_ARENAS[key] = arena
+    if len(_IDLE_ARENAS) > _MOST_IDLE:
+        _IDLE_ARENAS.pop(next(iter(_IDLE_ARENAS))).venv.close()
+
+
+def _algorithm(name: str) -> Any:
+    known = {}
+    for package in ("stable_baselines3", "sb3_contrib"):
+        members = vars(import_extra(package, "sb3", "SB3Oracle"))
+        known.update({key: item for key, item in members.items() if hasattr(item, "learn")})
+    from zoo_bridge.fused import FusedMaskablePPO, FusedPPO
+
+    known.update(PPO=FusedPPO, MaskablePPO=FusedMaskablePPO)
+    for key, algorithm in known.items():
+        if key.lower() == name.lower():
+            return algorithm
+    raise unknown_id("oracle", name, ["exact", "sb3", *known])
