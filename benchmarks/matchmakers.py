@@ -37,8 +37,7 @@ class Arena:
         model = self._learner(seed)
         for name in self.pool.ids[1:]:
             self.pool.remove(name)
-        self.pool.add("untrained", model)
-        self.pool.spec.update_prob_list({"random": 1, "untrained": 0})  # which "fixed" keeps
+        self.pool.spec.update_prob_list({"random": 1})  # which "fixed" keeps
         every = max(1, steps // SNAPSHOTS)
         model.learn(steps, SelfPlayCallback(self.pool, every, matchmaker=matchmaker))
         return {

@@ -6,9 +6,9 @@ python examples/self_play.py --game pgx/connect_four
 import argparse
 
 import torch
-from sb3_contrib import MaskablePPO
 
 import zoo_bridge as zb
+from zoo_bridge.fused import FusedMaskablePPO
 from zoo_bridge.policies import RandomPolicy, from_sb3
 from zoo_bridge.selfplay import OpponentWrapper, Population, SelfPlayCallback, evaluate
 
@@ -17,7 +17,7 @@ SNAPSHOTS = 20
 
 def make_learner(venv, seed):
     """Large batches and few epochs: games are cheap here, and gradient steps are not."""
-    return MaskablePPO(
+    return FusedMaskablePPO(
         "MlpPolicy",
         venv,
         n_steps=16,
@@ -65,8 +65,11 @@ def main(arguments=None):
     game = zb.make(options.game)
     model, pool = train(game, options.steps, options.seed, options.copies, options.save_to)
     greedy = from_sb3(model, deterministic=True)
+    results = {}
     for name in ("random", snapshot_after(pool, options.steps // 10)):
-        print(f"Greedy play against {name}: {evaluate(game, greedy, pool[name], options.episodes)}")
+        results[name] = evaluate(game, greedy, pool[name], options.episodes)
+        print(f"Greedy play against {name}: {results[name]}")
+    return results
 
 
 if __name__ == "__main__":

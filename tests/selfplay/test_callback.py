@@ -29,9 +29,8 @@ SEEN = np.random.default_rng(0).uniform(0, 3, (8, 4)).astype(np.float32)
 def compiled():
     pool = pool_of(GAME, a=constant(1))
     venv = zb.to_sb3(OpponentWrapper(GAME, pool), COPIES)
-    pool.add("b", learner(venv))
-    venv.reset()
-    venv.step(np.zeros(COPIES, int))
+    learner(venv).learn(1, SelfPlayCallback(pool, every=10**6))
+    assert pool.ids == ("a",)
     return pool, venv
 
 
@@ -123,7 +122,7 @@ class Tally(Uniform):
 
 def test_the_matchmaker_gets_each_game_once_by_the_games_own_rewards(against):
     pool, venv = against(low=constant(2), same=constant(5), high=constant(8))
-    model = make_bid(learner(VecNormalize(VecMonitor(venv), clip_reward=0.0)), 5)
+    model = make_bid(learner(VecNormalize(VecMonitor(venv), norm_obs=False, clip_reward=0.0)), 5)
     tally, watcher = Tally(), Watcher()
     model.learn(2 * ROLLOUT, [SelfPlayCallback(pool, 10**6, matchmaker=tally), watcher])
     assert not model.rollout_buffer.rewards.any()
@@ -242,6 +241,14 @@ def test_a_model_that_sees_through_an_outside_wrapper_is_refused(against):
     with pytest.raises(zb.ZooBridgeError, match="VecFrameStack, which stands outside"):
         learner(VecFrameStack(venv, 1)).learn(1, SelfPlayCallback(pool, 1))
     assert pool.ids == ("first",)
+
+
+def test_a_pool_that_cannot_take_the_model_is_found_before_the_first_step(against):
+    pool, venv = against(first=constant(0))
+    model, misfit = learner(venv), Population("zoo/rock_paper_scissors")
+    with pytest.raises(zb.ZooBridgeError, match=r"\(7,\)"):
+        model.learn(ROLLOUT, SelfPlayCallback(misfit, ROLLOUT, opponents=pool))
+    assert model.num_timesteps == 0
 
 
 def test_a_pool_that_the_model_does_not_meet_is_refused(against):

@@ -103,7 +103,7 @@ def test_two_sided_smax_is_won_from_either_side_by_the_army_that_shoots():
 @pytest.mark.sweep
 def test_overcooked_partners_play_their_own_cook_in_either_seat():
     game = zb.make("jaxmarl/overcooked", layout="cramped_room", max_cycles=4)
-    up, down, stay = (int(game.upstream.action_set[index]) for index in (0, 1, 4))
+    up, down, sideways = 0, 1, 2  # each also turns a cook, who starts facing anywhere
     pool = pool_of(game, up=constant(up), down=constant(down))
     env = OpponentWrapper(
         game,
@@ -124,9 +124,9 @@ def test_overcooked_partners_play_their_own_cook_in_either_seat():
         return jax.lax.scan(step, state, length=4)[1][-1]
 
     sights = {}
-    for episode in Recorder(env, copies=24).play(4, move=stay):
+    for episode in Recorder(env, copies=24).play(4, move=sideways):
         moves = np.full(2, {"up": up, "down": down}[episode.opponent])
-        moves[episode.seat] = stay
+        moves[episode.seat] = sideways
         np.testing.assert_array_equal(episode.observations[-1], last_sight(moves)[episode.seat])
         assert episode.info["outcome"] == -1  # no soup was served
         sights[episode.seat, episode.opponent] = episode.observations[-1].tobytes()

@@ -87,7 +87,9 @@ class HostPolicy(Policy):
             self.initial_memory(),
             memory,
         )
-        return memory, map_space(lambda *pair: _checked(*pair, len(seeds)), space, actions)
+        return memory, map_space(
+            lambda leaf, part: _checked(leaf, part, len(seeds)), space, actions
+        )
 
     def step(
         self, memory: PyTree, observation: PyTree, mask: Array | None, key: Array

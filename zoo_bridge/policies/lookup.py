@@ -85,7 +85,7 @@ class LookupPolicy(Policy):
         return jax.nn.one_hot(self._find(memory, observation, mask)[1], self.num_actions)
 
     def fitted(self, observation_space: Space, action_space: Space) -> "LookupPolicy":
-        own = Discrete(self.num_actions, start=self.start)
+        own: Discrete = Discrete(self.num_actions, start=self.start)
         if not isinstance(action_space, Discrete) or (
             (action_space.n, action_space.start) != (own.n, own.start)
         ):

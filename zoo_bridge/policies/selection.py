@@ -38,8 +38,9 @@ def get_num_actions(space: Space) -> int:
     """How many values a scalar integer space has. It must start at 0."""
     if isinstance(space, Discrete) and space.start == 0:
         return int(space.n)
-    if isinstance(space, Box) and space.shape == () and jnp.issubdtype(space.dtype, jnp.integer):  # noqa: SIM102
-        if space.low == 0 and space.is_bounded():
+    if isinstance(space, Box) and space.shape == () and space.is_bounded():
+        is_integer = space.low.dtype.kind in "iu"
+        if is_integer and space.low == 0:
             return int(space.high) + 1
     raise InvalidArgumentError(
         f"Only a scalar integer space that starts at 0, such as Discrete(n), has a number of "

@@ -40,6 +40,9 @@ class Bank(Node):
     """
 
     data_fields = ("groups", "serials", "places", "candidates", "thresholds")
+    groups: tuple[DeviceGroup | HostGroup, ...]
+    serials: Array
+    _contents: HostOnly[_Contents]
 
     def __init__(
         self,

@@ -14,7 +14,6 @@ from zoo_bridge.selfplay.matchmaking.base import in_range
 from zoo_bridge.selfplay.mixtures import make_newest
 from zoo_bridge.selfplay.opponents import OpponentWrapper
 from zoo_bridge.selfplay.population import Folder, Population
-from zoo_bridge.selfplay.snapshots import require_same_view
 
 LATEST = "latest"
 
@@ -86,7 +85,7 @@ class SelfPlayCallback(BaseCallback):
                 "played. Train on zb.to_sb3(OpponentWrapper(game, pool), ...), or name the pool "
                 "that it meets with opponents=."
             )
-        require_same_view(self.model)
+        self.pool._expect(self.model)
         self._wrapper = wrappers[0]
         # Each `learn` may set the clock back, or bring a model with another. The wait carries on.
         self._last_snapshot += self.model.num_timesteps - self._last_seen

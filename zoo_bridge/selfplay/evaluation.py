@@ -11,7 +11,7 @@ import numpy as np
 from zoo_bridge.core import Env
 from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, whole_number
 from zoo_bridge.core.wrapper import layers
-from zoo_bridge.policies import NormalizedPolicy
+from zoo_bridge.policies import NormalizedPolicy, Policy
 from zoo_bridge.selfplay.matches import play_matches
 from zoo_bridge.selfplay.population import Population
 from zoo_bridge.selfplay.seating import Seating
@@ -26,6 +26,7 @@ from zoo_bridge.selfplay.sides import (
 from zoo_bridge.selfplay.snapshots import frozen_policy
 from zoo_bridge.selfplay.store.records import PolicySource
 from zoo_bridge.suites.registry import as_env
+from zoo_bridge.wrappers import RunningNormalizeObservation
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -120,11 +121,9 @@ class Evaluation:
         rows: dict[Any, list[int]] = {}
         for row, label in enumerate(labels):
             rows.setdefault(label, []).append(row)
-        columns = (self.returns, self.outcomes, self.lengths, self.seats, self.opponent_ids)
+        columns = ("returns", "outcomes", "lengths", "seats", "opponent_ids")
         return {
-            label: dataclasses.replace(
-                Evaluation(*(column[own] for column in columns)), confidence=self.confidence
-            )
+            label: dataclasses.replace(self, **{name: getattr(self, name)[own] for name in columns})
             for label, own in rows.items()
         }
 
@@ -160,18 +159,7 @@ def evaluate(
     game, policy = as_env(game).plain(), frozen_policy(policy)
     episodes = whole_number("episodes", episodes)
     require_bare(game, "Pass the bare game, and the pool as opponents=")
-    for layer in layers(game):
-        if hasattr(layer, "normalizer") and isinstance(policy, NormalizedPolicy):
-            raise IncompatibleError(
-                "The policy carries its own observation statistics, so this game would normalise "
-                "twice. Pass the game without RunningNormalizeObservation."
-            )
-        if hasattr(layer, "normalizer") and (opponents is not None or not layer.frozen):
-            raise IncompatibleError(
-                "Running statistics would move during the games, or reach the opponents too. Pass "
-                "the game without RunningNormalizeObservation, and a live model or a "
-                "NormalizedPolicy, which bring their moments along."
-            )
+    _require_fixed_view(game, policy, opposed=opponents is not None)
     if opponents is None and learner is not None:
         raise InvalidArgumentError(f"learner={learner!r} needs opponents= for the other sides.")
     if not (isinstance(confidence, Real) and 0 < confidence < 1):
@@ -196,6 +184,23 @@ def evaluate(
     returns = played.returns[np.arange(episodes), seats].astype(float)
     sides = np.array(list(teams), object)[seats]
     return Evaluation(returns, outcomes, played.lengths, sides, names, confidence)
+
+
+def _require_fixed_view(game: Env, policy: Policy, opposed: bool) -> None:
+    for layer in layers(game):
+        if not isinstance(layer, RunningNormalizeObservation):
+            continue
+        if isinstance(policy, NormalizedPolicy):
+            raise IncompatibleError(
+                "The policy carries its own observation statistics, so this game would normalise "
+                "twice. Pass the game without RunningNormalizeObservation."
+            )
+        if opposed or not layer.frozen:
+            raise IncompatibleError(
+                "Running statistics would move during the games, or reach the opponents too. Pass "
+                "the game without RunningNormalizeObservation, and a live model or a "
+                "NormalizedPolicy, which bring their moments along."
+            )
 
 
 def _as_pools(game: Env, opponents: Any, learner: str | None, teams: TeamsLike | None) -> Any:

@@ -69,7 +69,9 @@ class DeviceGroup(Node):
         for slot, entry in enumerate(entries):
             for stack, leaf in zip(stacks, entry.weights, strict=True):
                 stack[slot] = leaf
-        self.stack: Policy = jax.tree.structure(model.policy).unflatten(jax.device_put(stacks))
+        self.stack: Policy = jax.tree.unflatten(
+            jax.tree.structure(model.policy), jax.device_put(stacks)
+        )
 
     @property
     def slots(self) -> int:

@@ -27,7 +27,7 @@ def checked_distribution(policy_ids: Sequence[str], values: Any) -> np.ndarray:
             f"prob_list has {len(numbers)} entries, but needs one for each of the "
             f"{len(policy_ids)} policy ids."
         )
-    for wrong in np.flatnonzero(~(np.isfinite(numbers) & (numbers >= 0))):
+    for wrong in np.flatnonzero(~(np.isfinite(numbers) & (numbers >= 0))).tolist():
         raise InvalidArgumentError(
             f"The probability of {policy_ids[wrong]!r} is {numbers[wrong]}, not from 0 to 1."
         )

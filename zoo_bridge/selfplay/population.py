@@ -96,6 +96,7 @@ class Population:
         self._removed: list[str] = []
         self._saved = {entry.uid for entry in stored.entries}
         self._source: PolicySource = None
+        self._expected: Entry | None = None
         self._adopt(spec_for(stored))
 
     def _adopt(self, spec: Any) -> None:
@@ -287,11 +288,19 @@ class Population:
         """The entries with their probabilities. An id of probability 0 may still lack weights."""
         for gone in self._entries.keys() - set(self.ids):  # taken off the spec directly
             self._drop(gone)
-        return {
+        chances = {
             self.entry(name): chance
             for name, chance in self.mixture.items()
             if chance > 0 or name in self._entries
         }
+        return chances if self._expected is None else {**chances, self._expected: 0.0}
+
+    def _expect(self, policy: Any) -> None:
+        """Check a policy now, and have games compile for its like before the first is added."""
+        entry = self._admission.entry("the learner", policy, self._new_serial())
+        if not any(entry.architecture == held.architecture for held in self._entries.values()):
+            self._expected = entry
+            self._changes += 1
 
     def _require_role(self, role: Role, where: str) -> None:
         role.require_spaces(self.observation_space, self.action_space, self.game_id, where)
@@ -303,6 +312,8 @@ class Population:
     def _hold(self, entry: Entry) -> None:
         self._drop(entry.id)
         self._entries[entry.id] = entry
+        if self._expected is not None and self._expected.architecture == entry.architecture:
+            self._expected = None
 
     def _drop(self, policy_id: str) -> None:
         old = self._entries.pop(policy_id, None)

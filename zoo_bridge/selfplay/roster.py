@@ -103,7 +103,8 @@ class Roster(Node):
             memories.append(regrouped(memory, old, records[pool], now, views[pool].bank))
         pins = self.pins.restored(saved["pins"], np.stack(pinned, axis=1)).resolved(self._pools)
         roster = self.replace(views=views, pins=pins)
-        match = match._replace(serials=np.stack(serials, axis=1), memories=tuple(memories))
+        stacked: Any = np.stack(serials, axis=1)
+        match = match._replace(serials=stacked, memories=tuple(memories))
         return roster, roster.with_all_memories(match)
 
     @property

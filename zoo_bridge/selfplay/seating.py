@@ -95,7 +95,9 @@ class Seating:
         """An id, None or `{side: id}` as an id or None for each chair."""
         ids = [opponent] * len(self.chairs)
         if isinstance(opponent, Mapping):
-            by_side = {(side_index(self.teams, side),): name for side, name in opponent.items()}
+            by_side: dict[tuple[int, ...], str] = {
+                (side_index(self.teams, side),): name for side, name in opponent.items()
+            }
             played = [tuple(set(chair.sides)) for chair in self.chairs]
             if not by_side.keys() <= set(played):
                 raise InvalidArgumentError(

@@ -21,11 +21,11 @@ _UNDERSTOOD = {
 
 def frozen_policy(source: Any) -> Policy:
     """`as_policy(source)`, unless it is a model that would see something else as an opponent."""
-    require_same_view(source)
+    _require_same_view(source)
     return as_policy(source)
 
 
-def require_same_view(model: Any) -> None:
+def _require_same_view(model: Any) -> None:
     """Refuse a model that trains through a wrapper which its opponents do not get."""
     adapter = training_adapter(model)
     if adapter is None or not any(map(has_opponents, layers(adapter.game))):

@@ -57,9 +57,10 @@ class Input:
     def of(cls, key: str | None, space: Any) -> Self:
         if not isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
             raise UnsupportedError(f"SB3 policies cannot observe {space}.")
-        image = isinstance(space, Box) and len(space.shape) == 3 and space.dtype == np.uint8
-        image = image and bool((space.low == 0).all() and (space.high == 255).all())
-        return cls(key, tuple(map(int, space.shape)), component_sizes(space), image)
+        image = False
+        if isinstance(space, Box) and len(space.shape) == 3 and space.dtype == np.uint8:
+            image = bool((space.low == 0).all() and (space.high == 255).all())
+        return cls(key, tuple(map(int, space.shape or ())), component_sizes(space), image)
 
     def accepts(self, given: "Input", normalized: bool) -> bool:
         # SB3 moves an image's channels to the front. VecNormalize makes it an ordinary array.
@@ -89,7 +90,7 @@ class Actions:
     def of(cls, space: Any) -> Self:
         if not isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
             raise UnsupportedError(f"SB3 policies cannot act in {space}.")
-        shape = tuple(map(int, space.shape))
+        shape = tuple(map(int, space.shape or ()))
         if isinstance(space, Box):
             low, high = (side.astype(np.float32).ravel() for side in (space.low, space.high))
             return cls(shape, (), tuple(low.tolist()), tuple(high.tolist()))
@@ -137,7 +138,7 @@ class Interface:
         """The inverse of `dataclasses.asdict`, after JSON has made lists of the tuples."""
         inputs = tuple(Input(**_with_tuples(part)) for part in fields["inputs"])
         actions = Actions(**_with_tuples(fields["actions"]))
-        return cls(**_with_tuples(fields) | {"inputs": inputs, "actions": actions})
+        return cls(**_with_tuples({**fields, "inputs": inputs, "actions": actions}))
 
     def check_fits(self, observation_space: Space, action_space: Space) -> None:
         """Raise unless `to_sb3` shows an agent with these spaces as the actor knows it."""
@@ -178,7 +179,8 @@ class Architecture:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         """The inverse of `dataclasses.asdict`, after JSON has made lists of the tuples."""
-        return cls(**_with_tuples(fields) | {"interface": Interface.from_json(fields["interface"])})
+        interface = Interface.from_json(fields["interface"])
+        return cls(**_with_tuples({**fields, "interface": interface}))
 
 
 def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:

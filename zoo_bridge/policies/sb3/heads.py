@@ -83,7 +83,7 @@ def _draw(odds: Array, unit: Array) -> Array:
 
 def _continuous(architecture: Architecture, outputs: Outputs, key: Array) -> Array:
     actions = architecture.interface.actions
-    low, high = np.float32(actions.low), np.float32(actions.high)
+    low, high = np.array([actions.low, actions.high], np.float32)
     value = outputs["mean"].reshape(len(actions.low))
     if "std" in outputs and not architecture.deterministic:
         value = value + outputs["std"] * jax.random.normal(key, value.shape, value.dtype)

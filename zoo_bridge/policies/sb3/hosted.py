@@ -60,7 +60,7 @@ class HostedSB3Policy(HostPolicy):
             else:
                 actions, state = self._predict(observations, state, masks, seeds)
         if self.game_spaces is not None:
-            actions = decode_action(self.game_spaces[1], actions, seeds.shape, np)
+            actions = decode_action(self.game_spaces[1], actions, seeds.shape, np)  # type: ignore[arg-type]
         return tuple(np.asarray(part).swapaxes(0, 1) for part in state or ()), actions
 
     def _prepared(self, observations: PyTree, count: int) -> PyTree:

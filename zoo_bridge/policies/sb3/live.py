@@ -99,7 +99,7 @@ def _activation(family: str, modules: dict[str, Any]) -> str:
     layers = list(next(modules[name] for name in _MLPS if name in modules))
     ending = _ENDINGS.get(family, [])
     hidden = layers[: len(layers) - len(ending)]
-    kind = type(hidden[1]) if len(hidden) > 1 else nn.Identity
+    kind: Any = type(hidden[1]) if len(hidden) > 1 else nn.Identity
     expected = [nn.Linear, kind] * (len(hidden) // 2) + ending
     if [type(layer) for layer in layers] != expected or kind.__name__ not in ACTIVATIONS:
         raise UntranslatableError("its layers do not alternate with one activation")

@@ -36,7 +36,9 @@ def read_actions(fields: dict[str, Any]) -> Actions:
     size = math.prod(part.shape)
     if kind != "Box":
         return Actions(part.shape, part.choices or (2,) * size)
-    low, high = (np.float32(_numbers(fields[side])).reshape(size) for side in ("low", "high"))
+    low, high = (
+        np.array(_numbers(fields[side]), np.float32).reshape(size) for side in ("low", "high")
+    )
     if not (np.isfinite([low, high]).all() and (low <= high).all()):
         raise UntranslatableError("the bounds of its actions are not finite and in order")
     return Actions(part.shape, (), tuple(low.tolist()), tuple(high.tolist()))

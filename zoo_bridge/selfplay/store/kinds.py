@@ -167,8 +167,9 @@ def _build_hosted(description: Description, arrays: Arrays, ask: Ask) -> Policy:
     given = ask(needed)
     if not isinstance(given, Policy):
         given = from_sb3(given, vec_normalize=False)
-    return _expect(given, HostedSB3Policy, needed).replace(
-        player=with_tensors(given.player, _get(arrays, "torch.")),
+    hosted = _expect(given, HostedSB3Policy, needed)
+    return hosted.replace(
+        player=with_tensors(hosted.player, _get(arrays, "torch.")),
         statistics=_get(arrays, "actor."),
         interface=Interface.from_json(description["interface"]),
         exploration_rate=float(description["exploration_rate"]),
