@@ -9,7 +9,7 @@ from pathlib import Path
 
 from zoo_bridge import cli
 
-SPREAD_STEPS, BOARD_STEPS = 300_000, 600_000
+SPREAD_STEPS, BOARD_STEPS = 300_000, 500_000
 
 
 def command(*arguments):

@@ -59,6 +59,12 @@ def test_a_league_whose_policies_need_code_is_reported_without_a_replay(shell):
     assert "no replay" in err
 
 
+def test_a_league_from_python_is_not_silently_scored_on_another_game(result_of):
+    psro(zb.make("zoo/matrix", rounds=2), 0, folder="it")
+    with pytest.warns(UserWarning, match="not the program"):
+        result_of("report it")
+
+
 def test_ray_is_an_extra(error_of, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     assert '".[ray]"' in error_of(f"league {RPS} --solver nash --ray auto")

@@ -78,7 +78,7 @@ def test_a_run_of_the_first_format_goes_on_from_its_weights(result_of, error_of,
 
     result_of("report run")
     page = Path("run/report.html").read_text()
-    assert all(text in page for text in ("Learning", "Exploitability", f"step_{run.steps}"))
+    assert all(text in page for text in ("Training return", "Exploitability", f"step_{run.steps}"))
 
     def refuse_pickles(*_):
         raise AssertionError("a pickle was run")

@@ -1,7 +1,7 @@
 """The table of commands, and how each of them starts and fails."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import typer
 
@@ -9,7 +9,7 @@ from zoo_bridge.cli import bench, evaluate, games, league, record, report, train
 from zoo_bridge.cli.cache import use_compile_cache
 from zoo_bridge.cli.output import INTERRUPTED, note
 
-_COMMANDS = {
+_COMMANDS: dict[str, Callable[..., int | None]] = {
     "list": games.list_ids,
     "info": games.info,
     "check": games.check,

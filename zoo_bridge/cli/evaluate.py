@@ -37,7 +37,7 @@ def evaluate(
         for done, one in enumerate(sides, 1):
             played = players.evaluated(one, rivals, episodes, seed)
             seats = played.by_seat if opposed and one is None else {}
-            for seat, part in {one: played, **seats}.items():
+            for seat, part in [(one, played), *seats.items()]:
                 score = Score.of(part, opposed)
                 scores.append({"side": seat, **vars(score)})
                 rows[f"As {seat}" if seat else f"{score.episodes:,} games"] = score

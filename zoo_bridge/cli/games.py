@@ -44,7 +44,7 @@ def info(env_id: GameId, options: GameOptions = None, as_json: AsJson = False) -
         "global_state": game.state_space is not None,
         "renders": game.can_render,
     }
-    rows = {
+    rows: dict[str, object] = {
         "game": env_id,
         "sides": "; ".join(f"{side}: {', '.join(team)}" for side, team in game.teams.items()),
         "moves": "in turn" if game.turn_based else "all at once",

@@ -50,7 +50,8 @@ def report(
             league = leagues.League.load(folder)
         if (folder / training.run.INDEX).exists():
             run = training.Run.load(folder)
-            parts.update(facts=run_facts(run), figures={"Learning": training.plot_returns(run)})
+            curve = {"Training return": training.plot_returns(run)}
+            parts.update(facts=run_facts(run), figures=curve)
         try:
             if replay or not league:
                 players = Players.open(folder, game, game_options)

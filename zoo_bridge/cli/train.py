@@ -91,11 +91,11 @@ def run_facts(run: "Run") -> dict[str, str]:
     if run.steps_per_second is not None:
         facts["Steps per second"] = f"{run.steps_per_second:,.0f}"
     sides = run.settings.sides(run.game)
-    against = " against random play" if len(run.game.teams) > 1 else ""
+    against = ", against random play" if len(run.game.teams) > 1 else ""
     for when, checkpoint in [("Before", run.history[0]), ("After", run.history[-1])]:
         if when == "Before" or run.steps:
             for side, score in zip(sides, checkpoint.scores or (), strict=False):
-                facts[f"{when}{f', {side}' if side else ''}{against}"] = str(score)
+                facts[f"{when}{f' as {side}' if side else ''}{against}"] = str(score)
     return facts
 
 

@@ -17,7 +17,7 @@ from zoo_bridge.selfplay.store.documents import Fields
 from zoo_bridge.training.games import GameRecipe
 from zoo_bridge.training.scoring import bounded
 
-_DEFAULTS = {"iterations": 10, "timesteps": 100_000, "shared": False, "seed": 0}
+_DEFAULTS: dict[str, Any] = {"iterations": 10, "timesteps": 100_000, "shared": False, "seed": 0}
 # What `psro` does not keep among its own settings.
 _REMEMBERED = {"iterations": int, "oracle": str, "timesteps": int, "target": float}
 

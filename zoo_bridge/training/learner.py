@@ -22,9 +22,6 @@ from zoo_bridge.selfplay.store.files import write_atomically
 from zoo_bridge.training.run import LATEST, Run
 from zoo_bridge.wrappers import load_statistics, save_statistics
 
-# Takes the game steps of this stretch so far, and returns whether to go on.
-Watcher = Callable[[int], bool]
-
 
 class Learner:
     """Learner number `index` of `run`. `pools` has every learner's pool, by its side."""
@@ -54,18 +51,25 @@ class Learner:
         # A resumed run must not play the games of its beginning again.
         seed = derived_seed(settings.seed, index, len(run.history))
         algorithm = FusedMaskablePPO if first_shapes(run.game)[1].action_mask else FusedPPO
-        self.model = algorithm("MlpPolicy", self._venv, policy_kwargs=network, seed=seed, **options)
+        self.model: Any = algorithm(
+            "MlpPolicy", self._venv, policy_kwargs=network, seed=seed, **options
+        )
         self.model.set_logger(Logger(None, []))
         if run.history:
             self._restore(run.steps // len(pools))
         self._publish()
 
-    def learn(self, steps: int, remaining: float, watcher: Watcher) -> tuple[int, float | None]:
-        """Train for `steps`, or until `watcher` says no. Returns how many it took, and the mean
-        return of its last episodes.
+    def learn(
+        self, done: int, steps: int, remaining: float, go_on: Callable[[int], bool]
+    ) -> tuple[int, float | None]:
+        """Train on, and return the run's new count of steps and the last episodes' mean return.
 
-        The learning rate and the entropy bonus fade over the second half of a run, of which the
-        fraction `remaining` is left.
+        Args:
+            done: The run's steps so far.
+            steps: How many more.
+            remaining: The fraction of the run that is left. The learning rate and the entropy
+                bonus fade over its second half.
+            go_on: Is given the count after each step.
         """
         model, fade = self.model, min(1, 2 * remaining)
         model.learning_rate = fade * self._settings.ppo["learning_rate"]
@@ -74,10 +78,10 @@ class Learner:
         model.ep_info_buffer = None
         start = model.num_timesteps
 
-        def taken() -> int:
-            return (model.num_timesteps - start) // self._agents
+        def count() -> int:
+            return done + (model.num_timesteps - start) // self._agents
 
-        callbacks: list[Any] = [self._self_play, _Watching(lambda: watcher(taken()))]
+        callbacks: list[Any] = [self._self_play, _Watching(lambda: go_on(count()))]
         model.learn(
             steps * self._agents,
             [callback for callback in callbacks if callback is not None],
@@ -85,7 +89,7 @@ class Learner:
             reset_num_timesteps=False,
         )
         returns = [episode["r"] for episode in model.ep_info_buffer or ()]
-        return taken(), float(np.mean(returns)) if returns else None
+        return count(), float(np.mean(returns)) if returns else None
 
     def snapshot(self, steps: int) -> None:
         """Put the model into its pool as it is after so many steps of the run."""

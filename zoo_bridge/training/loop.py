@@ -170,10 +170,8 @@ def _advance(run: Run, learners: list["Learner"], go_on: Callable[[int], bool]) 
     for index, learner in enumerate(learners):
         if index and not go_on(steps):
             break
-        taken, returns[index] = learner.learn(
-            -(-stretch // len(learners)), remaining, lambda more, done=steps: go_on(done + more)
-        )
-        steps += taken
+        share = -(-stretch // len(learners))
+        steps, returns[index] = learner.learn(steps, share, remaining, go_on)
     for learner in learners:
         learner.snapshot(steps)
     seconds = round(run.history[-1].seconds + time.monotonic() - started, 3)

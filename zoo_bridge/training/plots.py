@@ -21,8 +21,10 @@ def plot_returns(run: Run) -> "Figure":
     for index, (axes, side, own) in enumerate(zip(panels, sides, returns.T, strict=False)):
         ended = ~np.isnan(own)
         axes.plot(steps[ended], own[ended], "o-", color=COLOURS[index % len(COLOURS)], markersize=4)
-        axes.set_ylabel("return against the pool" if len(run.game.teams) > 1 else "return")
-        axes.set_title(printable(side or "", 40), loc="left", size=10, **AS_TYPED)
+        axes.set_ylabel("return")
+        if len(run.game.teams) > 1:
+            title = f"{printable(side or 'learner', 20)} against a pool that grows stronger too"
+            axes.set_title(title, loc="left", size=10, **AS_TYPED)
         axes.xaxis.set_major_formatter("{x:,.0f}")
         axes.locator_params(axis="x", nbins=6)
         axes.grid(axis="y", alpha=0.3)

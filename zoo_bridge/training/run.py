@@ -181,10 +181,9 @@ def _checkpoint(fields: Fields) -> Checkpoint:
 def _score(values: Any, checkpoint: Fields) -> Score:
     fields = Fields(values, f"{checkpoint.where}, score")
     numbers = [fields.take(name, float) for name in ("mean_return", "low", "high")]
-    if values.get("win_rate") is None:
-        rates = [fields.take(f"{end}_rate", float, None) for end in ("win", "draw", "loss")]
-    else:
-        rates = [fields.take(f"{end}_rate", float) for end in ("win", "draw", "loss")]
+    rates = [fields.take(f"{end}_rate", float, None) for end in ("win", "draw", "loss")]
+    if 0 < rates.count(None) < 3:
+        raise StorageError(f"{fields.where} must have all three rates, or none.")
     score = Score(fields.take("episodes", int), *numbers, *rates)
     fields.finish()
     return score

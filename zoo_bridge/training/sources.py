@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,17 +13,21 @@ from zoo_bridge.core import Env
 from zoo_bridge.core.errors import (
     InvalidArgumentError,
     StorageError,
+    UnknownIdError,
     UnsupportedError,
     unknown_id,
     whole_number,
 )
 from zoo_bridge.league import League, record
 from zoo_bridge.league.contest import sides_of
+from zoo_bridge.league.identity import fingerprint
+from zoo_bridge.league.table_storage import attached
 from zoo_bridge.policies import NormalizedPolicy, Policy, RandomPolicy, from_sb3
 from zoo_bridge.policies.sb3.network import SB3Policy
 from zoo_bridge.selfplay import Evaluation, Population, evaluate
 from zoo_bridge.selfplay.sides import Teams, checked_teams, side_index
 from zoo_bridge.selfplay.store.manifest import MANIFEST
+from zoo_bridge.suites.registry import env_ids
 from zoo_bridge.training import run as runs
 from zoo_bridge.training.games import GameRecipe, sides_alike
 from zoo_bridge.training.leagues import recipe_of
@@ -66,18 +71,22 @@ class Players:
             league = League.load(path)
             recipe = changed(recipe_of(league))
             teams = checked_teams(recipe.env, league.teams)
+            if "command" not in league.meta_data:
+                _warn_of_another_game(recipe, record.pools_in(league.populations)[0])
             return cls(recipe, teams, _by_side(league.populations))
         if (path / MANIFEST).exists():
             pool = Population.load(path)
-            return cls._of_pool(changed(GameRecipe(str(pool.game_id))), pool)
+            recipe = changed(GameRecipe(str(pool.game_id)))
+            _warn_of_another_game(recipe, pool)
+            return cls._of_pool(recipe, pool)
         if path.is_file() or os.path.isfile(f"{path}.zip"):
-            return cls._of_model(path, env_id and changed(GameRecipe(env_id)), side)
-        if path.is_dir() or path.is_absolute() or len(path.parts) != 2 or path.parent.exists():
-            raise StorageError(f"{path} is not a run, a league, a pool or an SB3 .zip.")
+            return cls._of_model(path, changed(GameRecipe(env_id)) if env_id else None, side)
+        if not _starts_with_a_suite(os.fspath(source)):
+            raise StorageError(f"{path} is not a run, a league, a pool, an SB3 .zip or an id.")
         recipe = changed(GameRecipe(os.fspath(source)))
         game = recipe.env
-        pools = {side: _random(game, side, game.teams) for side in game.teams}
-        return cls(recipe, game.teams, {None: _random(game)} if sides_alike(game) else {**pools})
+        sides: list[str | None] = [None] if sides_alike(game) else [*game.teams]
+        return cls(recipe, game.teams, {side: _random(game, side) for side in sides})
 
     @classmethod
     def _of_pool(cls, recipe: GameRecipe, pool: Population) -> "Players":
@@ -86,12 +95,12 @@ class Players:
         return cls(recipe, teams, {pool.side: pool})
 
     @classmethod
-    def _of_model(cls, path: Path, recipe: Any, side: str | None) -> "Players":
+    def _of_model(cls, path: Path, recipe: GameRecipe | None, side: str | None) -> "Players":
         if (path.parent / runs.INDEX).exists():
             raise InvalidArgumentError(
                 f"{path} lacks the statistics and wrappers of its run. Give {path.parent} instead."
             )
-        if not recipe:
+        if recipe is None:
             raise InvalidArgumentError(f"{path} does not say what it plays. Give it with --game.")
         pool = Population(recipe.env, side)
         pool.add(path.stem, from_sb3(path))
@@ -172,7 +181,26 @@ class Players:
             if count
         ]
         columns = ("returns", "outcomes", "lengths", "seats", "opponent_ids")
-        return Evaluation(*(np.concatenate([vars(p)[name] for p in parts]) for name in columns))
+        joined = {name: np.concatenate([vars(part)[name] for part in parts]) for name in columns}
+        return dataclasses.replace(parts[0], **joined)  # type: ignore[arg-type]
+
+
+def _starts_with_a_suite(text: str) -> bool:
+    try:
+        return bool(env_ids(text.partition("/")[0]))
+    except UnknownIdError:
+        return False
+
+
+def _warn_of_another_game(recipe: GameRecipe, pool: Population) -> None:
+    """A folder that was saved from Python has its game's name, but no options or wrappers."""
+    stored = attached(pool.attachments, "the pool")
+    if stored and stored.measured.get("game") != fingerprint(recipe.env):
+        warnings.warn(
+            f"{recipe.id} with the options {recipe.options} is not the program that these policies "
+            "were measured on: its options, its wrappers or a library differ. Give it with --set.",
+            stacklevel=3,
+        )
 
 
 def _by_side(populations: Any) -> Pools:

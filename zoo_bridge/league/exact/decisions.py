@@ -106,7 +106,8 @@ class Decisions:
         first = policy.initial_memory()
         if not jax.tree.leaves(first):
             return in_chunks(decide, first, *views)[1]
-        if uses_key(lambda key: policy.step(first, *take(views, np.array(0)), key)[0]):
+        observation, mask = take(views, np.array(0))
+        if uses_key(lambda key: policy.step(first, observation, mask, key)[0]):
             raise UnsupportedError("Its memory depends on its random key.")
         # The row after the last, which the parent -1 selects, holds the initial memory.
         count = len(self) + 1

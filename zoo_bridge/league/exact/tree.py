@@ -136,12 +136,13 @@ class GameTree:
         self, seat: int, nodes: _Nodes, paths: _Paths, met: list[int]
     ) -> tuple[np.ndarray, np.ndarray]:
         """For each node, the sequence of this seat's action 0, and which actions to follow."""
-        table, acting = self.decisions[seat], nodes.timestep.to_move[:, seat]
+        table, acting = self.decisions[seat], np.asarray(nodes.timestep.to_move[:, seat])
         firsts, options = np.zeros(len(acting), int), np.zeros((len(acting), table.actions), bool)
         options[:, 0] = True
         if acting.any():
             views = take(_view(nodes.timestep, self._game.agents[seat]), acting)
-            states = table.identify(paths.sequences[acting, seat], nodes.codes[seat][acting], views)
+            codes = np.asarray(nodes.codes[seat][acting])
+            states = table.identify(paths.sequences[acting, seat], codes, views)
             met += np.unique(states).tolist()
             firsts[acting] = 1 + states * table.actions
             options[acting] = True if views[1] is None else views[1]

@@ -78,7 +78,8 @@ def _widest_safe_mixture(surplus: np.ndarray) -> np.ndarray:
             mixture, slope = softmax(surplus @ prices), gradient(prices)
             spread = (surplus - mixture @ surplus) * np.sqrt(mixture)[:, None] * prices
             # Stacking the Hessian's two factors keeps the small one from being rounded away.
-            factor = np.linalg.qr(np.vstack([spread, np.sqrt(slack) * np.eye(len(prices))]), "r")
+            stacked = np.vstack([spread, np.sqrt(slack) * np.eye(len(prices))])
+            factor = np.asarray(np.linalg.qr(stacked, "r"))
             step = -prices * np.linalg.solve(factor, np.linalg.solve(factor.T, prices * slope))
             if -slope @ step < 1e-6 * slack:
                 break
