@@ -75,7 +75,7 @@ def test_a_state_goes_into_the_same_adapter_or_a_new_one(kind):
         target.set_state(saved)
         assert_same(play(kind, target, 20), expected)
     kinds = {type(leaf) for leaf in jax.tree.leaves(saved)}
-    assert kinds <= {np.ndarray, str, int, float, bool}
+    assert kinds <= {np.ndarray, np.int32, str, int, float, bool}
 
 
 @pytest.mark.parametrize("kind", ["aec", "vector"])

@@ -1,18 +1,23 @@
-"""An id through `zb.check`, the consumers' own checkers and one frame. New ids join by themselves."""
+"""An id through `zb.check`, the consumers' own checkers and one frame. New ids join unasked."""
 
 import fnmatch
 
 import jax
 import numpy as np
 import pytest
+from gymnasium.spaces import Box, Dict
 from gymnasium.utils.env_checker import check_env as gymnasium_check_env
 from pettingzoo import test as pettingzoo_kit
+from sb3_contrib import MaskablePPO
+from stable_baselines3 import PPO
 from stable_baselines3.common.env_checker import check_env as sb3_check_env
 
 import zoo_bridge as zb
-from tests.adapters.sharing import shared_programs
 from tests.conformance import records
 from zoo_bridge.adapters.sb3 import LearnableSpaces
+from zoo_bridge.policies import RandomPolicy
+from zoo_bridge.runner.views import SlotView
+from zoo_bridge.selfplay import OpponentWrapper, Population
 
 # The checkers also give advice on a game's design, such as its agents' names and open bounds.
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -53,8 +58,7 @@ NEEDS = {
 def _quick_compiles():
     """The checkers play few steps, so optimising the code would take longer than running it."""
     jax.config.update("jax_disable_most_optimizations", True)
-    with shared_programs():
-        yield
+    yield
     jax.config.update("jax_disable_most_optimizations", False)
     jax.clear_caches()
 
@@ -76,15 +80,17 @@ def test_every_id(env_id):
                 records.write(env_id, needs=reason)
                 pytest.skip(reason)
         raise
-    records.write(env_id, **prove(game))
+    facts = prove(game)
+    records.write(env_id, **facts, sb3=train_briefly(game))
 
 
 def prove(game):
     """Run every check, and return the facts for the table of environments."""
     assert zb.check(game, episodes=EPISODES, max_steps=STEPS).finished_episodes == EPISODES
+    # While it lives, the checkers' adapters share its compiled code.
+    env = zb.to_parallel(game, render_mode="rgb_array" if game.can_render else None)
     pass_pettingzoo(game)
     pass_one_agent_checkers(game)
-    env = zb.to_parallel(game, render_mode="rgb_array" if game.can_render else None)
     _, infos = env.reset(seed=0)
     if game.can_render:
         frame = env.render()
@@ -100,6 +106,37 @@ def prove(game):
         "state": None if game.state_space is None else records.in_brief(game.state_space),
         "frames": game.can_render,
     }
+
+
+def train_briefly(game):
+    """A few PPO updates through `to_sb3`. Returns what the game had to be wrapped in."""
+    wrapper = None
+    try:
+        SlotView.require_slots(game)
+    except zb.ZooBridgeError:
+        wrapper = "OpponentWrapper" if len(game.teams) > 1 else "PadSpaces"
+        wrapper = "Centralize" if game.turn_based and len(game.teams) == 1 else wrapper
+    if wrapper == "OpponentWrapper":
+        learner, *others = game.teams
+        pools = {side: Population(game, side=side) for side in others}
+        for pool in pools.values():
+            pool.add("random", RandomPolicy())
+        game = OpponentWrapper(game, pools, learner=learner)
+        if len(set(map(str, map(game.observation_space, game.agents)))) > 1:
+            game, wrapper = zb.wrappers.PadSpaces(game), "OpponentWrapper, PadSpaces"
+    elif wrapper is not None:
+        game = getattr(zb.wrappers, wrapper)(game)
+    env = zb.to_sb3(game, 2)
+    algorithm = PPO if isinstance(env.action_space, Box) else MaskablePPO
+    policy = "MultiInputPolicy" if isinstance(env.observation_space, Dict) else "MlpPolicy"
+    steps = STEPS // 2 + 1
+    model = algorithm(
+        policy, env, n_steps=steps, batch_size=steps * env.num_envs, n_epochs=1, seed=0
+    )
+    model.learn(2 * steps * env.num_envs)
+    assert model.ep_info_buffer, "no episode ended"
+    assert np.isfinite(model.policy.parameters_to_vector()).all()
+    return wrapper
 
 
 def pass_pettingzoo(game):

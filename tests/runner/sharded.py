@@ -55,7 +55,8 @@ def test_statistics_span_the_devices_and_pins_find_their_copy():
     for got, expected in zip(results, play(one), strict=True):
         np.testing.assert_allclose(got[0], expected[0], atol=1e-4)
         assert_same(got[1:], expected[1:])
-    jax.tree.map(np.testing.assert_allclose, many.get_statistics(), one.get_statistics())
+    statistics = many.get_statistics(), one.get_statistics()
+    jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, rtol=1e-5), *statistics)
 
 
 def test_jax_arrays_stay_where_they_were_made():

@@ -23,6 +23,8 @@ from zoo_bridge.runner.views import Sight
 class JaxVectorAdapter(VectorAdapter):
     """`zb.to_vector(..., array="jax")`."""
 
+    _on_device = True
+
     def __init__(self, env: Env, num_envs: int, mode: AutoresetMode | str, **options: Any) -> None:
         super().__init__(env, num_envs, mode, **options)
         self._all_slots: Any = None
@@ -57,7 +59,7 @@ class JaxVectorAdapter(VectorAdapter):
         return self._from_host(super().action_masks())
 
     def _reset(self, seed: Any, chosen: np.ndarray | None) -> tuple[Any, dict[str, Any]]:
-        sight = self._handed(self._runner.reset(seed, chosen, on_device=True)).sight
+        sight = self._handed(self._runner.reset(seed, chosen)).sight
         present = self._from_host(self._slots_of(chosen))
         observation = self._in_space(self._slot_observation_space, sight.observation)
         return observation, with_presence(self._infos(sight), present, self._own)

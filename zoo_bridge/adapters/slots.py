@@ -21,6 +21,8 @@ from zoo_bridge.runner.views import Sight, SlotView
 class SlotAdapter(Adapter):
     """Steps all slots at once. Slots are copy-major: `slot = copy * agents + agent`."""
 
+    _on_device = False
+
     def _attach_slots(
         self,
         env: Env,
@@ -36,7 +38,7 @@ class SlotAdapter(Adapter):
         if global_state and env.state_space is None:
             raise UnsupportedError(f"{env.name} has no global state. Leave global_state unset.")
         view = SlotView(global_state=global_state, totals=totals)
-        self._attach(Runner(env, view, copies, mode, devices), render_mode, strict)
+        self._attach(Runner(env, view, copies, mode, devices, self._on_device), render_mode, strict)
         self.agents = tuple(env.agents)
         self.num_copies = self._runner.copies
         self.num_envs = self.num_copies * len(self.agents)

@@ -30,7 +30,9 @@ def _jaxmarl(env: Env, fixed_key: Callable[[], Array] | None = None) -> Game:
     def stepping(method: Any, fixed_key: Callable[[], Array] | None) -> Step:
         def step(state: PyTree, actions: Array, key: Array) -> tuple[PyTree, PyTree]:
             by_agent = dict(zip(upstream.agents, actions, strict=True))
-            seen, state, reward, done, _ = method(fixed_key() if fixed_key else key, state, by_agent)
+            seen, state, reward, done, _ = method(
+                fixed_key() if fixed_key else key, state, by_agent
+            )
             masks = upstream.get_avail_actions(state) if "world_state" in seen else None
             return state, ([seen[agent] for agent in upstream.agents], masks, reward, done)
 

@@ -46,7 +46,8 @@ def bench(
                 cell = {"game": name, "copies": count, "contender": contender}
                 results.append(cell | speed._asdict())
                 rows[f"{name} x {count}, {contender}"] = (
-                    f"{brief(speed.median):>6} steps/s ({brief(speed.low)} to {brief(speed.high)}), "
+                    f"{brief(speed.median):>6} steps/s "
+                    f"({brief(speed.low)} to {brief(speed.high)}), "
                     f"{speed.median / speeds[contenders.PURE_JAX].median:.2f} of pure JAX, "
                     f"started in {speed.start_up:.1f} s"
                 )

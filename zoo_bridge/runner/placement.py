@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDev
 
 from zoo_bridge.core.batching import DEVICE_AXIS
 from zoo_bridge.core.errors import InvalidArgumentError
+from zoo_bridge.runner.inline import inline_device
 
 Devices = int | Sequence[Any] | None
 
@@ -20,12 +21,13 @@ class Placement:
     """Equal runs of copies, one on each device."""
 
     devices: tuple[Any, ...]
+    handed_out: bool = False  # the caller gets device arrays, which must be on these very devices
 
     @classmethod
-    def of(cls, copies: int, devices: Devices = None) -> "Placement":
+    def of(cls, copies: int, devices: Devices = None, handed_out: bool = False) -> "Placement":
         """The `devices` asked for; by default, as many as divide the copies."""
         if devices is None:
-            return cls.up_to(copies, len(_available()))
+            return cls.up_to(copies, len(_available()), handed_out)
         available = _available()
         if type(devices) is int and 1 <= devices <= len(available):
             devices = available[:devices]
@@ -41,13 +43,13 @@ class Placement:
                 f"{copies} copies do not divide among {len(chosen)} devices. "
                 f"Make num_envs a multiple of {len(chosen)}."
             )
-        return cls(chosen)
+        return cls(chosen, handed_out)
 
     @classmethod
-    def up_to(cls, copies: int, most: int) -> "Placement":
+    def up_to(cls, copies: int, most: int, handed_out: bool) -> "Placement":
         available = _available()[:most]
         count = max(count for count in range(1, len(available) + 1) if copies % count == 0)
-        return cls(tuple(available[:count]))
+        return cls(tuple(available[:count]), handed_out)
 
     @property
     def sharded(self) -> bool:
@@ -83,7 +85,10 @@ class Placement:
     def _sharding(self, spec: PartitionSpec) -> Sharding:
         if self.sharded:
             return NamedSharding(self._mesh, spec)
-        return SingleDeviceSharding(self.devices[0])
+        (device,) = self.devices
+        if device.platform == "cpu" and not self.handed_out:
+            device = inline_device() or device
+        return SingleDeviceSharding(device)
 
 
 def _available() -> list[Any]:

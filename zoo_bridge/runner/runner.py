@@ -45,14 +45,25 @@ class _Moment(NamedTuple):
 
 
 class Runner:
-    """Runs `copies` of a stack. `VecEnv` and `AutoReset` in it are left out: that is done here."""
+    """Runs `copies` of a stack. `VecEnv` and `AutoReset` in it are left out: that is done here.
+
+    With `on_device`, `reset` leaves its report on the device, as `step_on_device` does.
+    """
 
     def __init__(
-        self, env: Env, view: View, copies: int, mode: AutoresetMode, devices: Devices = None
+        self,
+        env: Env,
+        view: View,
+        copies: int,
+        mode: AutoresetMode,
+        devices: Devices = None,
+        on_device: bool = False,
     ) -> None:
         require_own_jax()
         self.copies = whole_number("num_envs", copies, maximum=MAX_COPIES)
-        self._layout = Layout(view, self.copies, mode, Placement.of(self.copies, devices))
+        self._layout = Layout(
+            view, self.copies, mode, Placement.of(self.copies, devices, on_device)
+        )
         self._seeding = Seeding()
         self._closed = False
         self._moment = self._unstarted(env.plain())
@@ -65,9 +76,7 @@ class Runner:
     def devices(self) -> tuple[Any, ...]:
         return self._layout.placement.devices
 
-    def reset(
-        self, seed: Any = None, chosen: np.ndarray | None = None, on_device: bool = False
-    ) -> Report:
+    def reset(self, seed: Any = None, chosen: np.ndarray | None = None) -> Report:
         """Reset all copies, or the `chosen` ones. Only seeding all of them starts afresh."""
         seeds = seeds_per_copy(seed, self.copies)
         if chosen is None:
@@ -82,12 +91,13 @@ class Runner:
         streams = np.zeros((self.copies, 2), np.uint32)
         for copy in np.flatnonzero(seeded):
             streams[copy] = stream(seeds[copy])
-        afresh = self._shared(np.bool_(state is None or given.all()))
+        afresh = np.bool_(state is None or given.all())
         if state is None:
             state, report = self._split(saving.zeros([program.state.shapes, program.report.shapes]))
-        orders = self._split((streams, seeded, chosen))
-        moment = moment.advanced(program.reset(data, state, report, orders, afresh))
-        if on_device:
+        with _carrying_arguments():
+            buffers = program.reset(data, state, report, (streams, seeded, chosen), afresh)
+        moment = moment.advanced(buffers)
+        if self._layout.placement.handed_out:
             result, digest = program.hand_over(data, moment.report)
             self._commit(moment, jax.device_get(digest.infos))
         else:
@@ -99,8 +109,7 @@ class Runner:
         """Step every copy. `actions` are checked NumPy arrays, laid out as the view has them."""
         moment = self._followed(self._running("step"))
         packed = moment.program.actions.pack_on_host(actions)
-        # The call itself carries the actions over, several times faster than `device_put` would.
-        with jax.transfer_guard_host_to_device("allow"):
+        with _carrying_arguments():
             buffers = moment.program.step(moment.data, moment.state, packed)
         return self._fetched(moment.advanced(buffers))
 
@@ -145,7 +154,7 @@ class Runner:
     def game_states(self, purpose: str) -> State:
         """The games' states, with a leading axis of copies."""
         moment = self._running(purpose)
-        return moment.program.unpack(moment.state).game
+        return jax.device_put(moment.program.unpack(moment.state).game, self.devices[0])
 
     def global_state(self) -> PyTree:
         moment = self._running("state")
@@ -172,9 +181,9 @@ class Runner:
             raise unknown_id("statistic", name, current)
         moment = self._moved(self._open(), self.env.with_statistics(statistics, frozen))
         if moment.state is not None:
-            copies = moment.program.unpack(moment.state)
+            copies = jax.device_put(moment.program.unpack(moment.state), self.devices[0])
             load = over_copies(lambda game: moment.env.load_statistics(game, statistics))
-            state = moment.program.pack(copies._replace(game=load(copies.game)))
+            state = moment.program.pack(self._split(copies._replace(game=load(copies.game))))
             moment = moment._replace(state=state)
         self._moment = moment
 
@@ -282,7 +291,7 @@ class Runner:
         view, copies, mode, placement = self._layout
         moment = self._moment
         return saving.versioned(
-            layout=(view, copies, mode, len(placement.devices)),
+            layout=(view, copies, mode, len(placement.devices), placement.handed_out),
             # Suites keep lambdas in their environments, which the standard pickler refuses.
             env=cloudpickle.dumps(moment.env),
             arrays=None if moment.state is None else _arrays_of(moment),
@@ -293,11 +302,16 @@ class Runner:
     def __setstate__(self, saved: dict[str, Any]) -> None:
         require_own_jax()
         saving.require_version(saved)
-        view, self.copies, mode, devices = saved["layout"]
-        self._layout = Layout(view, self.copies, mode, Placement.up_to(self.copies, devices))
+        view, self.copies, mode, *devices = saved["layout"]
+        self._layout = Layout(view, self.copies, mode, Placement.up_to(self.copies, *devices))
         self._seeding, self._closed = Seeding(**saved["seeding"]).of_clone(), saved["closed"]
         env, arrays = cloudpickle.loads(saved["env"]), saved["arrays"]
         self._moment = self._unstarted(env) if arrays is None else self._resumed(env, arrays, None)
+
+
+def _carrying_arguments() -> Any:
+    """A call takes its NumPy arguments along, several times faster than `device_put` would."""
+    return jax.transfer_guard_host_to_device("allow")
 
 
 def _on_host(moment: _Moment) -> Copy:

@@ -1,0 +1,120 @@
+"""The benchmark's figures as the tables and the plot of docs/performance.md."""
+
+import itertools
+
+from benchmarks.pages import DOCS, replace_section, table
+from benchmarks.peers import SUPERSUIT
+from zoo_bridge.bench.contenders import LIMIT, PLAIN_LOOP, PURE_JAX
+from zoo_bridge.bench.games import GAMES
+from zoo_bridge.bench.timing import brief
+
+COPIES = 1, 16, 256, 4096
+VECTOR, SUITES_WRAPPER = "to_vector", "suite's wrapper"
+COLUMNS = LIMIT, PURE_JAX, VECTOR, "to_sb3", PLAIN_LOOP
+SMAX = "smax_3m", "smax_5m_vs_6m"
+
+# (what, in which race, against what, the ratio that we aim for)
+GOALS = [
+    (VECTOR, "simple_spread/4096", PURE_JAX, 1.6),
+    *((VECTOR, f"{game}/4096", PURE_JAX, 1.2) for game in SMAX),
+    *((VECTOR, f"{game}/4096", PURE_JAX, 0.9) for game in ("connect_four", "snake", "cartpole")),
+    *((VECTOR, f"{game}/4096", LIMIT, 0.8) for game in ("simple_spread", *SMAX)),
+    (VECTOR, "simple_spread/256", PURE_JAX, 0.9),
+    *((VECTOR, f"{game}/16", PURE_JAX, 0.7) for game in ("simple_spread", *SMAX)),
+    (VECTOR, "simple_spread/16", PLAIN_LOOP, 5),
+    ("to_sb3", "simple_spread/256", VECTOR, 0.8),
+    ("to_sb3", "simple_spread/256", SUPERSUIT, 100),
+    ("to_sb3", "simple_spread/4096", SUPERSUIT, 250),
+    ("to_parallel", "simple_spread/1", "mpe2", 5),
+    ("six wrappers", "stack", "no wrappers", 0.9),
+    ("PPO, to_sb3", "training", "PPO, mpe2 through SuperSuit", 6),
+    ("FusedPPO, to_sb3", "training", "PPO, mpe2 through SuperSuit", 9),
+    ("16 networks", "opponents", "PettingZoo with model.predict", 100),
+    ("16 networks", "opponents", "a random opponent", 0.5),
+    ("256 networks", "opponents", "16 networks", 0.5),
+]
+
+
+def best_settings(race):
+    ranked = sorted(race.items(), key=lambda item: item[1]["median"])
+    return {name.partition("#")[0]: speed for name, speed in ranked}
+
+
+def cell(speed):
+    spread = (speed["high"] - speed["low"]) / 2 / speed["median"]
+    return f"{brief(speed['median'])} ±{spread:.0%}"
+
+
+def step_rows(found):
+    for game, copies in itertools.product(GAMES, COPIES):
+        if race := best_settings(found.get(f"{game}/{copies}", {})):
+            cells = {name: cell(speed) for name, speed in race.items()}
+            for name in race:
+                theirs = name not in (LIMIT, PURE_JAX) and not name.startswith("to_")
+                if theirs and race[name]["median"] > race[VECTOR]["median"]:
+                    cells[name] = f"**{cells[name]}**"
+            others = [f"{name} {cells[name]}" for name in reversed(race) if name not in COLUMNS]
+            yield [game, copies, *(cells.get(name, "") for name in COLUMNS), "; ".join(others)]
+
+
+def goal_rows(found):
+    for ours, race, theirs, goal in GOALS:
+        if race in found:
+            ratio = found[race][ours]["median"] / found[race][theirs]["median"]
+            shown = f"{ratio:.0f}" if ratio > 20 else f"{ratio:.2f}"
+            where = race.replace("/", " x ")
+            yield [where, ours, theirs, goal, shown if ratio >= goal else f"{shown}, short"]
+
+
+def tables(found):
+    races = [
+        [race, name, cell(speed)]
+        for race in ("training", "opponents", "stack")
+        for name, speed in found.get(race, {}).items()
+    ]
+    start_up = [
+        [game, f"{figures['seconds']:.1f}", f"{figures['megabytes']:.0f}"]
+        for game, figures in found.get("start-up", {}).items()
+    ]
+    return {
+        "machine": f"Measured on {found['machine']}.",
+        "steps": table(["game", "copies", *COLUMNS, "others"], step_rows(found)),
+        "races": table(["part", "contender", "per second"], races),
+        "goals": table(["where", "what", "against", "goal", "ratio"], goal_rows(found)),
+        "start-up": table(["game", "seconds to compile", "peak MB"], start_up),
+    }
+
+
+def plot(found):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(11, 6.2), layout="constrained")
+    styles = {
+        LIMIT: {"color": "0.65", "linestyle": ":"},
+        PURE_JAX: {"color": "0.2", "linestyle": "--"},
+        VECTOR: {"color": "C3", "linewidth": 2.5, "marker": "o"},
+        "to_sb3": {"color": "C1", "marker": "."},
+        PLAIN_LOOP: {"color": "C0", "marker": "."},
+        SUITES_WRAPPER: {"color": "C9", "marker": "."},
+        SUPERSUIT: {"color": "C2", "marker": "."},
+        "Gymnasium": {"color": "C4", "marker": "."},
+        "EnvPool": {"color": "C5", "marker": "."},
+    }
+    lines = {}
+    for axes, game in zip(figure.subplots(2, 3, sharex=True).flat, GAMES, strict=True):
+        races = [best_settings(found[f"{game}/{copies}"]) for copies in COPIES]
+        for name in [name for name in styles if name in races[0]]:
+            rates = [race[name]["median"] for race in races]
+            (lines[name],) = axes.loglog(COPIES, rates, **styles[name])
+        axes.set(title=game, xticks=COPIES, xticklabels=COPIES)
+        axes.tick_params(axis="x", which="minor", bottom=False)
+    figure.supxlabel("copies")
+    figure.supylabel("game steps per second")
+    figure.legend(lines.values(), lines, loc="outside right center", frameon=False)
+    return figure
+
+
+def write_docs(found):
+    plot(found).savefig(DOCS / "images" / "speed.png", dpi=90)
+    for name, text in tables(found).items():
+        replace_section("performance.md", name, text)
