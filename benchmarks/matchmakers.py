@@ -80,7 +80,7 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--matchmakers", nargs="+", choices=MATCHMAKERS, default=[*MATCHMAKERS])
     parser.add_argument("--seeds", type=int, default=8, help="runs of each; at least 2")
-    parser.add_argument("--steps", type=int, default=196_608)
+    parser.add_argument("--steps", type=int, default=163_840)
     parser.add_argument("--copies", type=int, default=256)
     parser.add_argument("--episodes", type=int, default=2048, help="against each scripted player")
     parser.add_argument("--results", type=Path, help="a log of the runs, to go on from later")

@@ -61,7 +61,8 @@ def test_gymnasium():
     assert_pinned_game([step[1] for step in steps], steps[-1][4])
 
 
-@pytest.mark.parametrize("mode", ["NextStep", pytest.param("Disabled", marks=pytest.mark.sweep)])
+@pytest.mark.sweep
+@pytest.mark.parametrize("mode", ["NextStep", "Disabled"])
 def test_vector(mode):
     venv = zb.to_vector(wrapped().pinned("high", "player_1"), 2, mode)
     venv.reset(seed=0)

@@ -27,6 +27,7 @@ def test_self_play(tmp_path):
     assert len(Population.load(tmp_path, "pgx/tic_tac_toe")) == 5
 
 
+@pytest.mark.sweep
 def test_predator_prey():
     catches = example("predator_prey", "--rounds", 2, "--steps", 150, "--slots", 6, "--episodes", 8)
     assert list(catches)[-1] == ("snapshot_300", "snapshot_300")

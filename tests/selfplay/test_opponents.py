@@ -248,6 +248,7 @@ def test_opponents_get_the_inner_wrappers_and_results_use_raw_rewards():
         assert episode.info["outcome"] == -1
 
 
+@pytest.mark.sweep
 def test_a_rule_of_the_users_decides_the_outcome_also_in_64_bits():
     with jax.enable_x64():
         pool = pool_of(GAME, a=counter(4), b=RandomPolicy())

@@ -24,6 +24,7 @@ def test_each_of_two_other_seats_gets_an_opponent_and_a_memory_of_its_own():
         assert_replays(game, episode, [pool[name] for name in episode.opponent])
 
 
+@pytest.mark.sweep
 def test_with_a_pool_for_each_side_the_learners_own_stays_out():
     game = Bids(players=3, steps=2, at_once=True)
     pools = {
@@ -66,6 +67,7 @@ def test_a_team_meets_one_policy_in_all_other_seats_and_its_game_counts_once():
     assert [callback.matchmaker.win_rate(name) for name in pool] == [1, 0]
 
 
+@pytest.mark.sweep
 def test_unequal_sides_each_need_their_own_pool():
     game = zb.make("jaxmarl/MPE_simple_tag_v3")
     prey = pool_of(game, "agent", still=constant(0))
