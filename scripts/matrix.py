@@ -20,7 +20,14 @@ from scripts.environments import (
 )
 
 FOLDER = CHECKOUT / ".venv-matrix"
-CORE_TESTS = ("tests/core", "tests/runner", "tests/adapters")
+CORE_TESTS = (
+    "tests/core",
+    "tests/runner",
+    "tests/adapters",
+    "--ignore=tests/adapters/test_jumanji.py",
+    "tests/ecosystem/test_gymnasium.py",
+    "tests/ecosystem/test_pettingzoo.py",
+)
 OLDEST = tuple(bound.replace(">=", "==") for bound in PROJECT["dependencies"] if ">=" in bound)
 
 

@@ -1,5 +1,6 @@
 """`RayExecutor` on two real nodes that cannot see the driver's folder. test_ray.py runs this."""
 
+import json
 import os
 import signal
 import socket
@@ -7,7 +8,6 @@ import subprocess
 import sys
 import threading
 import time
-from pathlib import Path
 
 import cloudpickle
 import jax
@@ -26,6 +26,8 @@ from zoo_bridge.selfplay import Population
 
 if not is_isolated():
     pytest.skip("Ray needs a network namespace: run test_ray.py", allow_module_level=True)
+
+cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 HEAD, SECOND = "127.0.0.2", "127.0.0.3"
 ADDRESS = f"{HEAD}:6379"
@@ -93,35 +95,19 @@ def executor(connection):
         yield executor
 
 
-@ray.remote(num_cpus=0)
-class Diary:
-    def __init__(self):
-        self.entries = []
-
-    def note(self, entry):
-        self.entries.append(entry)
-        return self.entries
-
-    def read(self):
-        return self.entries
-
-
 @pytest.fixture
-def diary(connection):
-    """A function by which tasks note an entry, and get all so far."""
-    name = f"diary-{time.monotonic_ns()}"
-    actor = Diary.options(name=name, resources={f"node:{HEAD}": 0.01}).remote()
+def diary(tmp_path):
+    """A function by which tasks note an entry and read all so far. The nodes do see this file."""
+    file = tmp_path / "diary"
+    file.touch()
 
     def note(entry=None):
-        actor = ray.get_actor(name)
-        return ray.get(actor.read.remote() if entry is None else actor.note.remote(entry))
+        if entry is not None:
+            with file.open("a") as lines:
+                lines.write(f"{json.dumps(entry)}\n")
+        return [json.loads(line) for line in file.read_text().splitlines()]
 
-    yield note
-    ray.kill(actor)
-
-
-cloudpickle.register_pickle_by_value(sys.modules[__name__])
-ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
+    return note
 
 
 def assert_same_league(found, expected):
@@ -169,7 +155,7 @@ def test_both_nodes_work_and_neither_sees_our_folder(executor, diary, folder):
     def look(index):
         diary(index)
         wait_until(lambda: len(diary()) == 2)
-        return ray.util.get_node_ip_address(), Path(folder / "ours").exists()
+        return ray.util.get_node_ip_address(), (folder / "ours").exists()
 
     assert sorted(executor.map(look, range(2))) == [(HEAD, False), (SECOND, False)]
 
@@ -247,7 +233,8 @@ def test_what_cannot_travel_is_named(executor):
 def test_an_error_arrives_as_it_is_and_stops_the_other_tasks(executor, diary):
     def work(index):
         diary(index)
-        return time.sleep(3600) if index else zb.make("zoo/kuhn")
+        wait_until(lambda: len(diary()) >= 2)
+        return time.sleep(3600) if index else zb.make("zoo/kuhn_poke")
 
     with pytest.raises(KeyError, match="Did you mean") as caught:
         executor.map(work, range(3))

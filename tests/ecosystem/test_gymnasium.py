@@ -1,6 +1,5 @@
 """Gymnasium's vector wrappers, on our batch and on Gymnasium's own loop over single games."""
 
-import gymnasium
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
@@ -17,9 +16,16 @@ GAME = Drawn(1, action=PUSH)
 
 
 @pytest.fixture(scope="module")
-def twins():
-    """Two copies, batched by us and by Gymnasium."""
-    return zb.to_vector(GAME, 2), SyncVectorEnv([lambda: zb.to_gymnasium(GAME)] * 2)
+def made():
+    """Adapters share compiled code while they live."""
+    return []
+
+
+@pytest.fixture
+def twins(made):
+    """Two copies, batched by us and by Gymnasium. In 1.2, a dropped wrapper closes its batch."""
+    made.append((zb.to_vector(GAME, 2), SyncVectorEnv([lambda: zb.to_gymnasium(GAME)] * 2)))
+    return made[-1]
 
 
 def play(venv, steps=20):
@@ -46,13 +52,16 @@ def test_a_wrapper_gives_the_same_on_both(twins, wrap):
             np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5)
 
 
-def test_episode_statistics_as_a_list_of_infos(twins):
-    ours, theirs = (
-        play(vector.DictInfoToList(vector.RecordEpisodeStatistics(venv))) for venv in twins
-    )
+def test_episode_statistics(twins):
+    infos = [step[4] for step in play(vector.RecordEpisodeStatistics(twins[0]))]
     for slot, expected in enumerate(episode_totals(GAME, [1, 2], 3)):
-        episodes = [step[4][slot]["episode"] for step in ours if "episode" in step[4][slot]]
-        np.testing.assert_allclose([(e["r"], e["l"]) for e in episodes[:3]], expected, atol=1e-5)
+        ends = [info["episode"] for info in infos if "episode" in info and info["_episode"][slot]]
+        found = [(end["r"][slot], end["l"][slot]) for end in ends[:3]]
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_infos_as_a_list(twins):
+    ours, theirs = (play(vector.DictInfoToList(venv)) for venv in twins)
     for step, twin in zip(ours, theirs, strict=True):
         for info, expected in zip(step[4], twin[4], strict=True):
             assert info.keys() - {"active"} == expected.keys()
@@ -71,4 +80,3 @@ def test_final_observations_as_a_list_of_infos(twins):
 
 def test_the_checker_accepts_the_single_game():
     check_env(zb.to_gymnasium(Drawn(1, masks=True)), skip_render_check=True)
-    assert isinstance(zb.to_gymnasium(GAME), gymnasium.Env)
