@@ -15,6 +15,8 @@ from zoo_bridge.runner.batch import Report
 class AECAdapter(PettingZooAdapter, AECEnv):
     """A game as a `pettingzoo.AECEnv`; see `zb.to_aec`."""
 
+    agent_selection: str
+    _held: dict[str, PyTree]
     _HOST_STATE = (
         *PettingZooAdapter._HOST_STATE,
         *("rewards", "_cumulative_rewards", "terminations", "truncations", "infos"),
@@ -42,7 +44,8 @@ class AECAdapter(PettingZooAdapter, AECEnv):
         if not self.agents:
             self._require_episode()
         # PettingZoo's helpers edit these in place.
-        vars(self).update({name: copy.copy(getattr(self, name)) for name in self._HOST_STATE})
+        for name in self._HOST_STATE:
+            setattr(self, name, copy.copy(getattr(self, name)))
         agent = self.agent_selection
         if self.terminations[agent] or self.truncations[agent]:
             if action is not None:
@@ -82,7 +85,7 @@ class AECAdapter(PettingZooAdapter, AECEnv):
         # In a simultaneous game every live agent has its turn, as conversions to parallel expect.
         everyone = self.metadata["is_parallelizable"] or not self._acting
         self._waiting = live if everyone else list(self._acting)
-        self._held: dict[str, PyTree] = {}
+        self._held = {}
         self._skip_agent_selection = None
         self.agent_selection = (self._waiting or self.agents)[0]
         self._deads_step_first()

@@ -40,11 +40,13 @@ class JaxVectorAdapter(VectorAdapter):
             self._checked(actions)  # the host's checks word the error
             raise InvalidActionError(f"The actions do not fit {self._slot_action_space}.")
         self._show()
-        sight, outcome, final = report = self._handed(report)
+        sight, outcome, final = self._handed(report)
         infos = with_presence(self._infos(sight), self._everywhere(), self._own)
         if digest.any_ended:
-            ended = report.outcome.ended
-            endings = self._notes_from(digest.infos[0], ended) if digest.infos else {}
+            ended = outcome.ended
+            endings: dict[str, Any] = (
+                self._notes_from(digest.infos[0], ended) if digest.infos else {}
+            )
             if final is not None:
                 endings = {
                     "final_obs": self._in_space(self._slot_observation_space, final.observation),

@@ -143,6 +143,7 @@ class SB3Adapter(SlotAdapter, VecEnv):
     ) -> tuple[PyTree, list[PlayedStep]]:
         """Let `actor` play many steps in one call; see `Runner.rollout`."""
         records, reports = self._runner.rollout(actor, steps, seed, check)
+        structure: Any
         columns, structure = jax.tree.flatten(reports)
         played = []
         for step in range(steps):
@@ -159,7 +160,7 @@ class SB3Adapter(SlotAdapter, VecEnv):
     def _results(self, report: Report) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
         sight, outcome, final = report
         final = final or sight
-        infos = self._infos(final, **{"TimeLimit.truncated": False})
+        infos = self._infos(final, None, **{"TimeLimit.truncated": False})
         done = outcome.ended
         if done.any():
             slots = np.flatnonzero(done)

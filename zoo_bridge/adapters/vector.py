@@ -131,7 +131,7 @@ class VectorAdapter(SlotAdapter, VectorEnv):
                 f"reset_mask covers only some agents of copy {split.argmax()}. A copy resets as a "
                 f"whole, so set all {len(self.agents)} of its slots or none."
             )
-        return by_copy.all(axis=1)
+        return by_copy[:, 0]
 
     def _require_no_finished_copy(self) -> None:
         if (done := self._runner.latest("step").outcome.ended).any():

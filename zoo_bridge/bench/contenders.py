@@ -25,7 +25,7 @@ def random_actions(env: Env, copies: int) -> np.ndarray:
     space, rng = env.action_space(env.agents[0]), np.random.default_rng(0)
     shape = (steps, copies, len(env.agents), *(space.shape or ()))
     if isinstance(space, Discrete):
-        return rng.integers(space.n, size=shape, dtype=np.int32)
+        return rng.integers(int(space.n), size=shape, dtype=np.int32)
     return rng.uniform(*bounds(space), shape).astype(np.float32)
 
 
@@ -75,8 +75,8 @@ def stepping_vector(venv: Any, rows: np.ndarray, slots_per_copy: int = 1) -> Pla
         resets = 0
         for actions in rows:
             _, _, terminated, truncated, _ = venv.step(actions)
-            resets += np.count_nonzero(terminated | truncated)
-        return (len(rows) * len(terminated) - int(resets)) // slots_per_copy
+            resets += int(np.count_nonzero(terminated | truncated))
+        return (len(rows) * len(terminated) - resets) // slots_per_copy
 
     return play
 

@@ -55,7 +55,9 @@ def timestep_problems(env: Env, timestep: TimeStep) -> Iterator[str]:
             space, value = env.observation_space(agent), timestep.observation[agent]
             yield from value_problems(f"{agent}'s observation", space, value)
     one_each = (len(agents),)
-    shapes = dict.fromkeys(("terminated", "truncated", "acting"), one_each)
+    shapes: dict[str, tuple[int, ...]] = dict.fromkeys(
+        ("terminated", "truncated", "acting"), one_each
+    )
     shapes["reward"] = one_each + (env.reward_space(agents[0]).shape or ())
     for field, expected in shapes.items():
         if (shape := getattr(timestep, field).shape) != expected:
@@ -103,7 +105,10 @@ class Layout:
 
     def __init__(self, method: str, state: PyTree, timestep: TimeStep) -> None:
         self._method = method
-        self._trees = {"state": jax.tree.structure(state), "timestep": jax.tree.structure(timestep)}
+        self._trees: dict[str, Any] = {
+            "state": jax.tree.structure(state),
+            "timestep": jax.tree.structure(timestep),
+        }
         leaves = {**_by_path("state", state), **_by_path("timestep", timestep)}
         self._types = {path: _type_of(leaf) for path, leaf in leaves.items()}
 

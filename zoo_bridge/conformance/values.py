@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import Space
 
 from zoo_bridge.conformance.report import Findings
-from zoo_bridge.core import Env, TimeStep
+from zoo_bridge.core import Env
 from zoo_bridge.core.masks import split_mask
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import bounds, space_leaves
@@ -24,8 +24,9 @@ class Referee:
         self._step = 0
         self.running = np.ones(episodes, bool)
 
-    def watch(self, timestep: TimeStep, global_state: PyTree) -> None:
-        flags = np.stack([timestep.terminated, timestep.truncated])
+    def watch(self, timestep: Any, global_state: PyTree) -> None:
+        """Judge a `TimeStep` of NumPy arrays, with a leading axis of episodes."""
+        flags: Any = np.stack([timestep.terminated, timestep.truncated])
         out = flags.any(axis=0)
         going_on = ~out.all(axis=1)
         for index, agent in enumerate(self._env.agents):

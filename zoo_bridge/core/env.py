@@ -164,7 +164,9 @@ class Env(Node, ABC):
     def _with_settings(self, settings: Any, state: State) -> tuple[Self, State]:
         """This stack with saved `settings`, and the saved `state` as this stack reads it."""
         fields = {
-            name: jax.tree.structure(getattr(self, name)).unflatten(jax.device_put(settings[name]))
+            name: jax.tree.unflatten(
+                jax.tree.structure(getattr(self, name)), jax.device_put(settings[name])
+            )
             for name in self._traced
             if name != "env"
         }

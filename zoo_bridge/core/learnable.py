@@ -42,7 +42,7 @@ def _keyed_leaves(space: Space) -> dict[str, tuple[tuple[Any, ...], Any]]:
 
 def _learnable_leaf(space: Any) -> Space:
     if isinstance(space, Discrete):
-        return Discrete(space.n)
+        return Discrete(int(space.n))
     if isinstance(space, MultiDiscrete):
         return MultiDiscrete(space.nvec.ravel())
     if isinstance(space, MultiBinary):
@@ -70,7 +70,7 @@ def encode_observation(
     def encode(leaf: Any, value: Array) -> Array:
         target = _learnable_leaf(leaf)
         if isinstance(leaf, Discrete | MultiDiscrete):
-            value = value - leaf.start
+            value = value - bounds(leaf)[0]
         return xp.asarray(value).reshape(batch + (target.shape or ())).astype(device_dtype(target))
 
     if not isinstance(space, Dict | Tuple):

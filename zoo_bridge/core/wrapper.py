@@ -48,7 +48,7 @@ class Wrapper(Env):
             to False otherwise, and self-play accepts the wrapper outside `OpponentWrapper`.
     """
 
-    data_fields = ("env",)
+    data_fields: ClassVar[tuple[str, ...]] = ("env",)
     changes_play: ClassVar[bool] = True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:

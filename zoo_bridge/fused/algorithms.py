@@ -97,7 +97,8 @@ def _collect(
     last = seen[-1], steps[-1].ended
     try:
         for n_steps, step in enumerate(steps):
-            new_obs, rewards, dones, infos = seen[n_steps + 1], *step.results()[1:]
+            _, rewards, dones, infos = step.results()
+            new_obs = seen[n_steps + 1]
             if env is not adapter:
                 for slot in np.flatnonzero(dones):
                     infos[slot]["terminal_observation"] = as_seen(

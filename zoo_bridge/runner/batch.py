@@ -68,7 +68,7 @@ class Batch:
         return over_copies(blank)(positions)
 
     def reset(
-        self, old: Copy, before: Report, streams: Array, seeded: Array, chosen: Array, afresh: Array
+        self, afresh: Array, old: Copy, before: Report, streams: Array, seeded: Array, chosen: Array
     ) -> tuple[Copy, Report]:
         """Reset the `chosen` copies; those that are `seeded` go to the start of their stream."""
         positions = select(seeded, streams, jax.vmap(_next_episode)(old))

@@ -19,7 +19,8 @@ def inline_device() -> Any:
     try:
         from jaxlib.xla_client import make_cpu_client
 
-        device = make_cpu_client(asynchronous=False, num_devices=1).devices()[0]
+        client: Any = make_cpu_client(asynchronous=False, num_devices=1)
+        (device,) = client.devices()
         there = SingleDeviceSharding(device)
         with jax.transfer_guard("allow"):
             one = jax.device_put(jax.device_put(np.int32(1)), there)

@@ -16,7 +16,7 @@ _MOST_ELEMENTS = 2048
 
 
 class _Place(NamedTuple):
-    index: int
+    leaf: int
     span: slice
     shape: tuple[int, ...]
     dtype: Any
@@ -38,6 +38,7 @@ class Packing:
 
     def __init__(self, template: PyTree, joined: bool = True) -> None:
         self.template = template
+        self._structure: Any
         self._leaves, self._structure = jax.tree.flatten(template)
         self._packed: list[_Place] = []
         self._loose: list[int] = []

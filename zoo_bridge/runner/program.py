@@ -54,7 +54,7 @@ class Program:
     def __init__(self, env: Env, layout: Layout) -> None:
         self.layout = layout
         self._signature = _signature(env)
-        self._structure = jax.tree.structure(env)
+        self._structure: Any = jax.tree.structure(env)
         self._game = env.unwrapped._identity
         self._action_shapes = jax.tree.map(
             lambda leaf: jax.ShapeDtypeStruct((layout.copies, *leaf.shape), leaf.dtype),
@@ -99,7 +99,7 @@ class Program:
         self, data: Buffers, state: Buffers, report: Buffers, orders: PyTree, afresh: Array
     ) -> tuple[Buffers, Buffers]:
         def reset(shared: tuple[Env, Array], own: PyTree) -> tuple[Copy, Report]:
-            return self._batch(shared[0]).reset(*own, afresh=shared[1])
+            return self._batch(shared[0]).reset(shared[1], *own)
 
         before = _reshaped(self.report.unpack(report), self._report_shapes)
         copies, after = self.layout.placement.on_each(reset)(

@@ -100,6 +100,7 @@ def _is_key(leaf: Any) -> bool:
 
 def _children(node: PyTree) -> dict[Any, PyTree] | None:
     """A container's parts by name, in JAX's order; None for a leaf."""
+    structure: Any
     parts, structure = jax.tree.flatten_with_path(node, is_leaf=_below(node))
     if structure.node_data() is None:
         return None
@@ -112,7 +113,7 @@ def _name(key: Any) -> Any:
 
 
 def _rebuilt(node: PyTree, parts: list[PyTree]) -> PyTree:
-    return jax.tree.structure(node, is_leaf=_below(node)).unflatten(parts)
+    return jax.tree.unflatten(jax.tree.structure(node, is_leaf=_below(node)), parts)
 
 
 def _below(node: PyTree) -> Any:

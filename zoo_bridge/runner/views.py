@@ -17,13 +17,15 @@ from zoo_bridge.core.masks import component_sizes, flat_mask, playable_mask
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import device_dtype, map_space, placeholder, same_spaces
 
+Values = Any  # a JAX array inside the step, and a NumPy one on the host
+
 
 class Sight(NamedTuple):
     """What there is to see at one moment of an episode."""
 
     observation: PyTree
     mask: PyTree
-    active: Array  # the agent's next action counts
+    active: Values  # the agent's next action counts
     global_state: PyTree
     info: dict[str, PyTree]
     agent_info: dict[str, PyTree]
@@ -32,13 +34,13 @@ class Sight(NamedTuple):
 class Outcome(NamedTuple):
     """What one step brought."""
 
-    reward: Array
-    terminated: Array
-    truncated: Array
-    totals: tuple[Array, Array] | None = None  # the episode's raw return and length so far
+    reward: Values
+    terminated: Values
+    truncated: Values
+    totals: tuple[Values, Values] | None = None  # the episode's raw return and length so far
 
     @property
-    def ended(self) -> Array:
+    def ended(self) -> Values:
         return self.terminated | self.truncated
 
 

@@ -179,8 +179,8 @@ class Table:
             occupied = jnp.array(chair.sides)[match.turn] != self.seat(match)
             due = self.rows(match.last.to_move, chair.sides, match.turn) & running & occupied
             own_keys = keys[1 + sum(sizes[:index]) :][: sizes[index]]
-            seen = self.seen(bank.role, match.last, chair.sides, match.turn)
-            question = Question(*seen, own_keys, due)
+            observation, mask = self.seen(bank.role, match.last, chair.sides, match.turn)
+            question = Question(observation, mask, own_keys, due)
             answer = bank.answer(match.serials[index], match.memories[index], question)
             hand_in(chair.sides, list(unstacked(members[chair.sides[0]], answer.action).values()))
             memories.append(answer.memory)

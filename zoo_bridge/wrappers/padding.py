@@ -137,7 +137,7 @@ def _mask_sources(own: Any, shared: Any) -> np.ndarray:
     (own_low, own_high), (low, high) = bounds(own), bounds(shared)
     sources, offset = [], 0
     for component in np.ndindex(shared.shape):
-        choices = np.arange(low[component], high[component] + 1)
+        choices = np.arange(int(low[component]), int(high[component]) + 1)
         if all(at < size for at, size in zip(component, own.shape, strict=True)):
             first, last = own_low[component], own_high[component]
             exists = (first <= choices) & (choices <= last)

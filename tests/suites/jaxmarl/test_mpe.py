@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
@@ -49,3 +50,14 @@ def test_the_options_of_mpe2_take_effect():
     assert env.action_space("agent_3") == Box(0, 1, (5,))
     env = zb.make("jaxmarl/MPE_simple_world_comm_v3", continuous_actions=False)
     assert env.action_space("leadadversary_0") == Discrete(20)
+
+
+@pytest.mark.parametrize("noise", [0.0, 0.5])
+def test_only_noise_of_size_zero_is_skipped(noise):
+    game = zb.make("jaxmarl/MPE_simple_v3", u_noise=np.float32([noise]))
+    state = game.reset(jax.random.key(0))[0]
+    actions, key = {"agent_0": 1}, jax.random.key(1)
+    program = jax.make_jaxpr(lambda key: game.step(state, actions, key))(key)
+    assert ("key<inert>" in str(program)) == (noise == 0)
+    expected = game.upstream.step_env(key, state, actions)[1]
+    np.testing.assert_array_equal(game.step(state, actions, key)[0].p_vel, expected.p_vel)

@@ -15,7 +15,7 @@ from zoo_bridge.core.spaces import bounds, device_dtype, map_space
 class _Container(specs.Spec):
     """A spec for a plain dict or tuple. Jumanji's own takes only named tuples and dataclasses."""
 
-    def __init__(self, kind: type, name: str, parts: Mapping[Any, specs.Spec]) -> None:
+    def __init__(self, kind: Any, name: str, parts: Mapping[Any, specs.Spec]) -> None:
         super().__init__(kind, name)
         self._specs = dict(parts)
         # Jumanji's converters look for the parts among the attributes.
@@ -51,7 +51,7 @@ def spec_of(space: Space, name: str) -> specs.Spec:
     if isinstance(space, MultiDiscrete) and not space.start.any():
         return specs.MultiDiscreteArray(jnp.asarray(space.nvec, dtype), dtype, name)
     low, high = (_within(side, dtype) for side in bounds(space))
-    return specs.BoundedArray(space.shape, dtype, low, high, name)
+    return specs.BoundedArray(space.shape or (), dtype, low, high, name)
 
 
 def _within(bound: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -163,7 +163,7 @@ class JumanjiView(jumanji.Environment):
         # A dead unit can stay in the game to earn its team's reward, yet has no future of its own.
         goes_on = ~timestep.terminated & jnp.asarray(timestep.agent_info.get("alive", True), bool)
         viewed = JumanjiStep(
-            step_type=step_type,
+            step_type=step_type,  # type: ignore[arg-type]
             reward=timestep.reward,
             discount=goes_on.astype(jnp.float32),
             observation=self._observation(state, timestep),

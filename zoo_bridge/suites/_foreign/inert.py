@@ -12,6 +12,7 @@ _INERT = define_prng_impl(
     random_bits=lambda key, width, shape: jnp.full(shape, 2 ** (width - 1), f"uint{width}"),
     fold_in=lambda key, data: key,
     name="inert",
+    tag="inert",
 )
 
 

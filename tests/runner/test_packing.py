@@ -1,0 +1,25 @@
+import jax
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+from zoo_bridge.runner.packing import Packing
+
+DTYPES = st.sampled_from(
+    ["bool", "int8", "uint8", "int16", "int32", "uint32", "float16", "float32"]
+)
+SHAPES = st.sampled_from([(), (0,), (3,), (2, 2), (2049,)])
+
+
+@settings(max_examples=12, deadline=None, derandomize=True, database=None)
+@given(st.lists(arrays.arrays(DTYPES, SHAPES), min_size=3, max_size=12))
+def test_every_bit_survives_the_trip_to_the_device_and_back(tree):
+    packing = Packing(jax.eval_shape(lambda tree: tree, tree))
+    there_and_back = jax.jit(lambda buffers: packing.pack(packing.unpack(buffers)))
+    for sent, got in zip(
+        tree, packing.fetch(there_and_back(packing.pack_on_host(tree))), strict=True
+    ):
+        assert (got.dtype, got.shape, got.tobytes()) == (sent.dtype, sent.shape, sent.tobytes())
+        assert isinstance(got, np.ndarray)
+        assert got.flags.writeable
