@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import Space
 
 from zoo_bridge.conformance.report import Findings
-from zoo_bridge.core import Env
+from zoo_bridge.core import Env, TimeStep
 from zoo_bridge.core.masks import split_mask
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import bounds, space_leaves
