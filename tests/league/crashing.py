@@ -39,7 +39,7 @@ def stage_in(folder, leagues):
     found = League.load(folder)
     expected = leagues[len(found.history) - 1]
     assert found.history == expected.history
-    assert (found.table.mean == expected.table.mean).all()
+    assert abs(found.table.mean - expected.table.mean).max() < 1e-12  # or a larger table's part
     for side, pool in expected.populations.items():
         assert found.populations[side].mixture == pool.mixture
     return len(found.history) - 1

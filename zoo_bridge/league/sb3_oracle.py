@@ -77,10 +77,10 @@ class _Arena(NamedTuple):
     pools: tuple[Population, ...]
 
     def make_room_for(self, policy: Policy) -> None:
-        """Hold it at probability 0, so that opponents of its kind will need no second compile."""
+        """So that opponents of its kind will need no second compile."""
         for pool in () if isinstance(policy, HostPolicy) else self.pools:
             with contextlib.suppress(IncompatibleError):  # that side has other spaces
-                pool.add(max(pool.ids, key=len) + "'", policy)
+                pool._expect(policy)
 
 
 _IDLE_ARENAS: dict[Hashable, _Arena] = {}
