@@ -12,6 +12,7 @@ import sys
 import tempfile
 import zipfile
 from pathlib import Path
+from urllib.parse import quote
 
 from scripts import isolation
 from scripts.environments import (
@@ -56,7 +57,8 @@ def installed(folder: Path, name: str) -> Path:
         return base(folder)
     if name == "all":
         python = new_environment(folder / name)
-        install(python, f"zoo-bridge[all] @ git+{CHECKOUT.as_uri()}")
+        # Older releases of pip refuse a URL without a host.
+        install(python, f"zoo-bridge[all] @ git+file://localhost{quote(CHECKOUT.as_posix())}")
         return python
     python = new_layer(folder / name, below=base(folder))
     install(python, f"{wheel(folder)}[{','.join([name, *COMPANIONS.get(name, [])])}]")
