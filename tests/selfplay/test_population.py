@@ -132,7 +132,10 @@ class MalibSpec:
         raise NotImplementedError
 
 
-@pytest.mark.parametrize("kind", [MalibSpec, lambda *given: StrategySpec("ours", *given)])
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param(MalibSpec, marks=pytest.mark.sweep), lambda *given: StrategySpec("ours", *given)],
+)
 def test_a_bare_spec_plays_and_is_followed(kind):
     spec = kind(["1", "2"], meta(prob_list=[0.0, 1.0]))
     recorder = Recorder(OpponentWrapper(GAME, spec, policies=lambda n: constant(int(n))), 4)
