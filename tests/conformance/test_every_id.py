@@ -108,24 +108,27 @@ def prove(game):
     }
 
 
-def train_briefly(game):
-    """A few PPO updates through `to_sb3`. Returns what the game had to be wrapped in."""
-    wrapper = None
+def fits_slots(game):
     try:
         SlotView.require_slots(game)
     except zb.ZooBridgeError:
-        wrapper = "OpponentWrapper" if len(game.teams) > 1 else "PadSpaces"
-        wrapper = "Centralize" if game.turn_based and len(game.teams) == 1 else wrapper
-    if wrapper == "OpponentWrapper":
+        return False
+    return True
+
+
+def train_briefly(game):
+    """A few PPO updates through `to_sb3`. Returns what the game had to be wrapped in."""
+    wrappers = []
+    if not fits_slots(game) and len(game.teams) > 1:
         learner, *others = game.teams
         pools = {side: Population(game, side=side) for side in others}
         for pool in pools.values():
             pool.add("random", RandomPolicy())
         game = OpponentWrapper(game, pools, learner=learner)
-        if len(set(map(str, map(game.observation_space, game.agents)))) > 1:
-            game, wrapper = zb.wrappers.PadSpaces(game), "OpponentWrapper, PadSpaces"
-    elif wrapper is not None:
-        game = getattr(zb.wrappers, wrapper)(game)
+        wrappers.append("OpponentWrapper")
+    if not fits_slots(game):
+        wrappers.append("Centralize" if game.turn_based else "PadSpaces")
+        game = getattr(zb.wrappers, wrappers[-1])(game)
     env = zb.to_sb3(game, 2)
     algorithm = PPO if isinstance(env.action_space, Box) else MaskablePPO
     policy = "MultiInputPolicy" if isinstance(env.observation_space, Dict) else "MlpPolicy"
@@ -136,7 +139,7 @@ def train_briefly(game):
     model.learn(2 * steps * env.num_envs)
     assert model.ep_info_buffer, "no episode ended"
     assert np.isfinite(model.policy.parameters_to_vector()).all()
-    return wrapper
+    return " and ".join(wrappers)
 
 
 def pass_pettingzoo(game):

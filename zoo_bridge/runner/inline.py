@@ -10,7 +10,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import Sharding
+
+
+def sharding_of(device: Any) -> Sharding:
+    """All on one device. JAX's releases differ in how they construct that."""
+    return jax.device_put(np.int32(0), device).sharding
 
 
 @functools.cache
@@ -21,7 +26,7 @@ def inline_device() -> Any:
 
         client: Any = make_cpu_client(asynchronous=False, num_devices=1)
         (device,) = client.devices()
-        there = SingleDeviceSharding(device)
+        there = sharding_of(device)
         with jax.transfer_guard("allow"):
             one = jax.device_put(jax.device_put(np.int32(1)), there)
             two = jax.jit(lambda left, right: left + right, out_shardings=there)(one, np.int32(1))

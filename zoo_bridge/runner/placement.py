@@ -7,11 +7,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from zoo_bridge.core.batching import DEVICE_AXIS
 from zoo_bridge.core.errors import InvalidArgumentError
-from zoo_bridge.runner.inline import inline_device
+from zoo_bridge.runner.inline import inline_device, sharding_of
 
 Devices = int | Sequence[Any] | None
 
@@ -88,7 +88,7 @@ class Placement:
         (device,) = self.devices
         if device.platform == "cpu" and not self.handed_out:
             device = inline_device() or device
-        return SingleDeviceSharding(device)
+        return sharding_of(device)
 
 
 def _available() -> list[Any]:
