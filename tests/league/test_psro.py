@@ -1,5 +1,6 @@
 import json
 import os
+import pickle
 import re
 import shutil
 import time
@@ -38,6 +39,13 @@ def test_double_oracle_brings_leduc_below_a_tenth():
     last = psro("zoo/leduc_poker", 250, target=0.1).history[-1]
     assert last.nash_conv < 0.1
     assert last.value == pytest.approx(-0.085606424078, abs=last.nash_conv)
+
+
+def test_a_copy_of_a_league_does_not_grow_with_it():
+    copies = []
+    psro(KUHN, 1, progress=lambda league: copies.append(pickle.loads(pickle.dumps(league))))
+    assert [len(league.populations["player_0"]) for league in copies] == [1, 2]
+    assert len(pickle.loads(pickle.dumps(League.load(FIXTURE))).populations["player_1"]) == 4
 
 
 def test_self_play_cycles_where_fictitious_play_converges():

@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -79,12 +79,12 @@ class League:
     history: list[Iteration]
     table: PayoffTable
     tags: list[Tags]
-    _pools: Callable[[], Populations]
+    _pools: Populations | Callable[[], Populations]
 
     @cached_property
     def populations(self) -> Populations:
         """The one population, or `{side: population}`, with the last iteration's mixtures."""
-        return self._pools()
+        return self._pools() if callable(self._pools) else self._pools
 
     @property
     def teams(self) -> dict[str, list[str]]:
@@ -102,7 +102,7 @@ class League:
     ) -> "League":
         """A league in memory."""
         tags = tags_of(populations)
-        return cls(settings, dict(meta_data or {}), history, table, tags, lambda: populations)
+        return cls(settings, dict(meta_data or {}), history, table, tags, populations)
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str], policies: PolicySource | None = None) -> "League":
@@ -134,16 +134,7 @@ class League:
         tags = [{entry.id: dict(entry.tags) for entry in pool.entries} for pool in manifests]
         if table.sides != (None if shared else tuple(settings["sides"])):
             raise StorageError(f"The payoff table in {path} is not this league's.")
-
-        def pools() -> Populations:
-            loaded = [
-                _read_pool(path / name, ids, mixture, policies)
-                for name, ids, mixture in zip(
-                    POOL_FOLDERS, listed, history[-1].mixtures, strict=False
-                )
-            ]
-            return dict(zip(table.sides, loaded, strict=True)) if table.sides else loaded[0]
-
+        pools = partial(_read_pools, path, table.sides, listed, history[-1], policies)
         return cls(settings, meta_data, history, table, tags, pools)
 
     def __repr__(self) -> str:
@@ -277,6 +268,20 @@ def _table_in(
     ):
         raise StorageError(f"{path} lacks the payoffs of some policies that {INDEX} lists.")
     return restricted(stored.table, row_ids, column_ids)
+
+
+def _read_pools(
+    folder: Path,
+    sides: tuple[str, str] | None,
+    listed: list[list[str]],
+    last: Iteration,
+    policies: PolicySource | None,
+) -> Populations:
+    pools = [
+        _read_pool(folder / name, ids, mixture, policies)
+        for name, ids, mixture in zip(POOL_FOLDERS, listed, last.mixtures, strict=False)
+    ]
+    return dict(zip(sides, pools, strict=True)) if sides else pools[0]
 
 
 def _read_pool(
