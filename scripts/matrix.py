@@ -42,7 +42,8 @@ class Row(NamedTuple):
 ROWS = {
     "oldest": Row(OLDEST, CORE_TESTS),
     "gymnasium-1.3": Row(("gymnasium==1.3.*",), CORE_TESTS),
-    "gymnasium-1.4": Row(("gymnasium==1.4.*",), CORE_TESTS),
+    # Gymnax, in the environment below, asks for an older one.
+    "gymnasium-1.4": Row(("--no-warn-conflicts", "gymnasium==1.4.*"), CORE_TESTS),
     "python-3.13": Row(("-e", ".[pgx,render]", "hypothesis", "pytest"), CORE_TESTS, "3.13"),
     "moviepy": Row(("moviepy",), ("tests/ecosystem/test_video.py",)),
     "sbx": Row(("sbx-rl",), ("tests/ecosystem/test_sbx.py",)),
