@@ -20,6 +20,7 @@ def example(name, *arguments):
     return runpy.run_path(str(path))["main"](list(map(str, arguments)))
 
 
+@pytest.mark.sweep
 def test_self_play(tmp_path):
     small = ("--steps", 512, "--copies", 8, "--episodes", 10)
     results = example("self_play", *small, "--save-to", tmp_path)

@@ -33,6 +33,7 @@ def test_each_copy_gets_its_own_policys_moves_at_any_pool_size_with_few_compiles
         assert_replays(AT_ONCE, episode, [pool[episode.opponent]])
 
 
+@pytest.mark.sweep
 def test_a_capped_pool_reuses_its_slots_and_never_compiles_again():
     pool = pool_of(AT_ONCE, max_size=2, first=constant(0))
     recorder = Recorder(OpponentWrapper(AT_ONCE, pool), copies=8)

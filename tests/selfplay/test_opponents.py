@@ -223,6 +223,7 @@ def test_a_bad_pin_is_refused(pin, words):
         env.pinned(**pin)
 
 
+@pytest.mark.sweep
 def test_copy_i_plays_the_episodes_of_a_single_game_seeded_i_further(against):
     pool, recorder = against(a=reactive(1), b=reactive(2), c=reactive(3))
     single = Recorder(OpponentWrapper(GAME, pool), copies=1, seed=41)

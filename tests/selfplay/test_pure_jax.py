@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.selfplay.bids import Bids, constant, counter, pool_of, reactive
+from tests.selfplay.bids import Bids, constant, counter, pool_of, reactive, refill
 from tests.support.compiles import counting_compiles
 from zoo_bridge import wrappers
 from zoo_bridge.core.errors import OpponentError
@@ -21,6 +21,14 @@ KEYS = jax.random.split(jax.random.PRNGKey(0), COPIES)
 
 def stack(pool):
     return wrappers.LogWrapper(wrappers.AutoReset(OpponentWrapper(GAME, pool, learner="player_0")))
+
+
+@pytest.fixture(scope="module")
+def against():
+    """A pool of just these policies, in one stack that is compiled once for all tests."""
+    pool = pool_of(GAME, a=constant(0))
+    env = stack(pool)
+    return lambda **policies: (refill(pool, **policies), env.refreshed())
 
 
 @jax.jit
@@ -44,9 +52,9 @@ def bids_of_next_step(env, state):
     return state, {int(log[log >= 0][-1]) for log in np.asarray(info["log"])[0, :, :, 1]}
 
 
-def test_only_a_refreshed_env_follows_the_pool_and_it_compiles_nothing():
-    pool = pool_of(GAME, a=constant(1))
-    env, newcomer = stack(pool), constant(5)
+def test_only_a_refreshed_env_follows_the_pool_and_it_compiles_nothing(against):
+    pool, env = against(a=constant(1))
+    newcomer = constant(5)
     state, _ = bids_of_next_step(env, reset(env))
     with counting_compiles() as compiles:
         pool.add("a", newcomer, replace=True)
@@ -62,9 +70,10 @@ def test_only_a_refreshed_env_follows_the_pool_and_it_compiles_nothing():
 
 @pytest.mark.parametrize("with_state", [False, True])
 @pytest.mark.parametrize("chained", [False, True])
-def test_running_games_keep_their_opponents_however_the_env_is_refreshed(with_state, chained):
-    pool = pool_of(GAME, latest=constant(0))
-    env = stack(pool)
+def test_running_games_keep_their_opponents_however_the_env_is_refreshed(
+    against, with_state, chained
+):
+    pool, env = against(latest=constant(0))
     state, seen = reset(env), []
     for step in range(9):
         pool.add("latest", constant(step + 1), replace=True)
@@ -77,9 +86,8 @@ def test_running_games_keep_their_opponents_however_the_env_is_refreshed(with_st
     assert seen == [0, 0, 0, 3, 3, 3, 6, 6, 6]
 
 
-def test_given_the_state_a_refresh_lets_go_of_old_weights():
-    pool = pool_of(GAME, latest=constant(0))
-    env = stack(pool)
+def test_given_the_state_a_refresh_lets_go_of_old_weights(against):
+    pool, env = against(latest=constant(0))
     state, shapes = reset(env), jax.tree.map(jnp.shape, jax.tree.leaves(env))
     for _ in range(100):
         pool.add("latest", constant(1), replace=True)
@@ -88,6 +96,7 @@ def test_given_the_state_a_refresh_lets_go_of_old_weights():
     assert jax.tree.map(jnp.shape, jax.tree.leaves(fresh)) == shapes
 
 
+@pytest.mark.sweep
 def test_a_scan_carries_on_through_new_kinds_of_memory():
     def doubling(_, memory, observation, mask, key):
         return 2 * memory, memory.sum()
@@ -105,8 +114,8 @@ def test_a_scan_carries_on_through_new_kinds_of_memory():
     assert seen == [0, 0, 0, 4, 5, 6, 3, 6, 12]
 
 
-def test_a_fault_is_in_the_info_for_the_user_to_raise():
-    env = stack(pool_of(GAME, broken=constant(99)))
+def test_a_fault_is_in_the_info_for_the_user_to_raise(against):
+    _, env = against(broken=constant(99))
     _, info = scan_one_step(env, reset(env))
     error = env.fault(jax.device_get(info))
     assert isinstance(error, OpponentError)
