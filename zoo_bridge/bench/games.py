@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from zoo_bridge.core import Env
+from zoo_bridge.core.batching import strongly_typed
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.policies import RandomPolicy
 from zoo_bridge.selfplay import OpponentWrapper, Population
@@ -120,5 +121,5 @@ GAMES: dict[str, Callable[[], Game]] = {
 
 def first_states(game: Game, copies: int) -> PyTree:
     """The suite's states of so many new games, in the types that its step returns."""
-    states = jax.jit(jax.vmap(game.init))(jax.random.split(jax.random.key(0), copies))
-    return jax.tree.map(lambda leaf: leaf.astype(leaf.dtype), states)
+    init = jax.jit(jax.vmap(lambda key: strongly_typed(game.init(key))))
+    return init(jax.random.split(jax.random.key(0), copies))
