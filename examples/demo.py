@@ -9,7 +9,7 @@ from pathlib import Path
 
 from zoo_bridge import cli
 
-SPREAD_STEPS, BOARD_STEPS = 300_000, 500_000
+SPREAD_STEPS, BOARD_STEPS = 1_000_000, 500_000
 
 
 def command(*arguments):
@@ -25,12 +25,12 @@ def return_in_mpe2(folder, episodes):
     # Only now, so that the first command could set up JAX's compile cache.
     import jax
     import numpy as np
-    from mpe2 import simple_spread_v3
+    from mpe2.simple_spread.simple_spread import parallel_env
 
     from zoo_bridge.training import Run
 
     policy = Run.load(folder).populations["latest"]
-    env, total = simple_spread_v3.parallel_env(max_cycles=25), 0.0
+    env, total = parallel_env(max_cycles=25), 0.0
 
     @jax.jit
     def act(seen, step):
