@@ -28,6 +28,7 @@ CORE_TESTS = (
     "tests/ecosystem/test_gymnasium.py",
     "tests/ecosystem/test_pettingzoo.py",
 )
+TYPER_AND_SCIPY = ("tests/cli/test_basics.py", "tests/league/test_solvers.py")
 OLDEST = tuple(bound.replace(">=", "==") for bound in PROJECT["dependencies"] if ">=" in bound)
 
 
@@ -40,7 +41,7 @@ class Row(NamedTuple):
 
 
 ROWS = {
-    "oldest": Row(OLDEST, CORE_TESTS),
+    "oldest": Row(OLDEST, (*CORE_TESTS, *TYPER_AND_SCIPY)),
     "gymnasium-1.3": Row(("gymnasium==1.3.*",), CORE_TESTS),
     # Gymnax, in the environment below, asks for an older one.
     "gymnasium-1.4": Row(("--no-warn-conflicts", "gymnasium==1.4.*"), CORE_TESTS),

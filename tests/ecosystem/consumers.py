@@ -45,7 +45,7 @@ def output_of(command, seconds):
         os.killpg(process.pid, signal.SIGKILL)
         interruption.add_note(process.communicate()[0])
         raise
-    assert process.returncode == 0, output
+    assert process.returncode == 0, f"{output}\nExit status {process.returncode}"
     return output
 
 

@@ -141,6 +141,18 @@ def test_closing_disconnects_and_starts_no_other_cluster(nodes):
     assert not ray.is_initialized()
 
 
+def test_closing_after_an_error_ends_the_task_that_is_left(nodes, diary):
+    def work(fails):
+        if not fails:
+            diary(os.getpid())
+        wait_until(lambda: fails and diary(), 3600)
+        raise ValueError("This one fails.")
+
+    with pytest.raises(ValueError, match="This one"), RayExecutor(ADDRESS) as executor:
+        executor.map(work, [False, True])
+    wait_until(lambda: not os.path.exists(f"/proc/{diary()[0]}"))
+
+
 def test_the_command_line_gives_the_same_league(nodes, folder):
     command = [sys.executable, "-m", "zoo_bridge.cli", "league"]
     command += ["zoo/kuhn_poker", "--iterations", "2", "--episodes", "200", "--seed", "3"]
@@ -160,10 +172,14 @@ def test_both_nodes_work_and_neither_sees_our_folder(executor, diary, folder):
     assert sorted(executor.map(look, range(2))) == [(HEAD, False), (SECOND, False)]
 
 
-def test_results_keep_their_order_past_the_window(executor, monkeypatch):
-    monkeypatch.setattr(on_ray, "_MAX_SUBMITTED", 3)
-    assert executor.map(abs, range(0, -20, -1)) == list(range(20))
-    assert executor.map(abs, []) == []
+def test_results_keep_their_order_when_the_first_finishes_last(executor, diary):
+    def work(index):
+        diary(index)
+        wait_until(lambda: index or len(diary()) >= 3)
+        return -index
+
+    assert executor.map(work, range(20)) == list(range(0, -20, -1))
+    assert executor.map(work, []) == []
 
 
 def test_a_table_of_several_blocks_equals_the_one_played_here(executor):
@@ -230,17 +246,13 @@ def test_what_cannot_travel_is_named(executor):
         RayExecutor(num_cores=2)
 
 
-def test_an_error_arrives_as_it_is_and_stops_the_other_tasks(executor, diary):
-    def work(index):
-        diary(index)
-        wait_until(lambda: len(diary()) >= 2)
-        return time.sleep(3600) if index else zb.make("zoo/kuhn_poke")
-
+def test_an_error_arrives_as_it_is_and_no_further_task_is_sent(executor):
+    tasks = iter(["zoo/kuhn_poke"] * 100)
     with pytest.raises(KeyError, match="Did you mean") as caught:
-        executor.map(work, range(3))
+        executor.map(zb.make, tasks)
     assert type(caught.value).__name__ == "UnknownIdError"
-    assert diary().count(0) == 1
-    wait_until(lambda: ray.available_resources().get("CPU") == 2)
+    assert "On the Ray worker" in caught.value.__notes__[0]
+    assert len(list(tasks)) == 95  # two for each CPU were sent, and one was next
 
 
 def test_a_worker_that_dies_costs_only_its_task(executor, diary):

@@ -3,7 +3,6 @@
 import importlib.metadata
 import socket
 import traceback
-from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 from urllib.parse import urlsplit
@@ -24,7 +23,6 @@ from zoo_bridge.league.executor import Result, Task
 __all__ = ["ClusterError", "RayExecutor"]
 
 _CONNECT_SECONDS = 10
-_MAX_SUBMITTED = 512  # each waiting task holds a copy of its policies
 # What decides a task's result beside the task itself.
 _PACKAGES = ("zoo-bridge", "jax")
 _JAX_OPTIONS = (
@@ -73,27 +71,25 @@ class RayExecutor:
             raise ClosedError("This RayExecutor is closed, or Ray was shut down. Make a new one.")
         versions = _versions()
         options = {name: getattr(jax.config, name) for name in _JAX_OPTIONS}
-        results: list[Result] = []
-        submitted: deque[Any] = deque()
+        results: dict[int, Result] = {}
+        submitted: dict[Any, int] = {}
 
-        def collect(leaving: int) -> None:
-            while len(submitted) > leaving:
-                results.append(self._result(submitted[0]))
-                submitted.popleft()
+        def collect_one() -> None:
+            (finished,), _ = self._ray.wait(list(submitted))
+            results[submitted.pop(finished)] = self._result(finished)
 
-        try:
-            for task in tasks:
-                submitted.append(self._remote.remote(_packed(function, task), versions, options))
-                collect(leaving=_MAX_SUBMITTED)
-            collect(leaving=0)
-        finally:
-            # After an error or Ctrl-C, nothing may go on training on the cluster.
-            for reference in reversed(submitted):
-                self._ray.cancel(reference, force=True)
-        return results
+        # Few tasks are submitted at a time, because none is taken back after an error: in Ray 2.61,
+        # `ray.cancel` can abort this process. The half that waits makes an autoscaler add nodes.
+        for index, task in enumerate(tasks):
+            while len(submitted) >= 2 * max(1, self._ray.cluster_resources().get("CPU", 0)):
+                collect_one()
+            submitted[self._remote.remote(_packed(function, task), versions, options)] = index
+        while submitted:
+            collect_one()
+        return [results[index] for index in range(len(results))]
 
     def close(self) -> None:
-        """Disconnect, unless the connection was there before. The cluster keeps running."""
+        """Disconnect and so end any tasks that are left, unless the connection was there before."""
         if self._owns_connection and not self._closed:
             self._ray.shutdown()
         self._closed = True
