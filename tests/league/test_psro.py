@@ -207,6 +207,7 @@ def test_a_game_that_cannot_be_enumerated_is_sampled():
     assert league.history[0].lower_bound == 2  # betting wins the ante in either seat
 
 
+@pytest.mark.sweep
 def test_the_lower_bound_of_an_exact_response_is_nash_conv():
     bound = nash_conv_lower_bound(KUHN, RandomPolicy(), "exact", 20_000)
     assert bound.value == pytest.approx(11 / 12, abs=4 * bound.standard_error)
