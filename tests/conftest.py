@@ -9,6 +9,12 @@ os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("MPLBACKEND", "Agg")
 
 
+def pytest_configure(config):
+    # Quick tests spend their time compiling. Sweeps and learning runs get the compiler's defaults.
+    if "not learning" in config.option.markexpr:
+        os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "true")
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _forget_compiled_code():
     """Each compiled program holds memory maps, of which a process may have only so many."""

@@ -14,6 +14,7 @@ from stable_baselines3.common.env_checker import check_env as sb3_check_env
 
 import zoo_bridge as zb
 from tests.conformance import records
+from tests.support.compiles import quick_compiles
 from zoo_bridge.adapters.sb3 import LearnableSpaces
 from zoo_bridge.policies import RandomPolicy
 from zoo_bridge.runner.views import SlotView
@@ -57,9 +58,8 @@ NEEDS = {
 @pytest.fixture(autouse=True)
 def _quick_compiles():
     """The checkers play few steps, so optimising the code would take longer than running it."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
+    with quick_compiles():
+        yield
     jax.clear_caches()
 
 

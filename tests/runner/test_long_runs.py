@@ -6,12 +6,12 @@ import itertools
 import signal
 import sys
 
-import jax
 import numpy as np
 import pytest
 
 import zoo_bridge as zb
 from tests.adapters.games import NOISE, Clock, assert_same, clock
+from tests.support.compiles import quick_compiles
 from tests.support.memory import resident_megabytes
 from zoo_bridge.runner.program import _IN_USE
 
@@ -94,8 +94,7 @@ def test_compiled_code_goes_with_its_last_adapter():
 
 @pytest.mark.sweep
 def test_memory_is_flat_over_a_thousand_make_and_close_cycles():
-    jax.config.update("jax_disable_most_optimizations", True)
-    try:
+    with quick_compiles():
         sizes = []
         for cycle in range(1000):
             env = zb.to_vector("zoo/rock_paper_scissors", 2)
@@ -103,7 +102,5 @@ def test_memory_is_flat_over_a_thousand_make_and_close_cycles():
             env.step(ACTIONS)
             env.close()
             sizes.append(resident_megabytes())
-    finally:
-        jax.config.update("jax_disable_most_optimizations", False)
     print("MB at every hundredth cycle:", [round(size) for size in sizes[99::100]])
     assert max(sizes[500:]) - max(sizes[:500]) < 30
