@@ -1,6 +1,6 @@
 """Compares the matchmakers on tic-tac-toe at an equal budget. Prints the table in the docs.
 
-python -m benchmarks.matchmakers --seeds 8 --results matchmakers.jsonl
+python -m benchmarks.matchmakers --results matchmakers.jsonl
 """
 
 import argparse
@@ -8,18 +8,43 @@ import json
 from pathlib import Path
 
 import numpy as np
-import torch
 from scipy import stats
 
 import zoo_bridge as zb
-from benchmarks.tic_tac_toe import scripted_players
-from zoo_bridge.fused import FusedMaskablePPO
-from zoo_bridge.policies import RandomPolicy
-from zoo_bridge.selfplay import OpponentWrapper, Population, SelfPlayCallback, evaluate
-from zoo_bridge.selfplay.matchmaking import MATCHMAKERS
+from benchmarks.tic_tac_toe import BOARDS, EMPTY, row_of, scripted_players, table_policy
+from zoo_bridge.selfplay import OpponentWrapper, Population, evaluate
+from zoo_bridge.selfplay.matchmaking import MATCHMAKERS, make_matchmaker
 
 SNAPSHOTS = 16
+ROLLOUT = 8  # steps between two mixtures
 SEED_SPACING = 100_000  # runs whose seeds are neighbours share most of their games
+
+
+class QLearner:
+    """Tabular Q-learning: a run takes seconds, so there can be enough seeds to compare."""
+
+    rate, discount, epsilon = 0.3, 0.95, 0.1
+
+    def __init__(self, seed):
+        self.values = np.where(BOARDS == EMPTY, 0.0, -np.inf)
+        self.generator = np.random.default_rng(seed)
+
+    def act(self, rows):
+        values = self.values[rows]
+        exploring = self.generator.random((len(rows), 1)) < self.epsilon
+        cells = np.where(exploring, np.isfinite(values), _best(values))
+        return np.where(cells, self.generator.random(cells.shape), -1).argmax(axis=1)
+
+    def learn(self, rows, actions, rewards, ended, next_rows):
+        targets = rewards + np.where(ended, 0, self.discount * self.values[next_rows].max(axis=1))
+        self.values[rows, actions] += self.rate * (targets - self.values[rows, actions])
+
+    def snapshot(self, epsilon):
+        return table_policy(_best(self.values), epsilon)
+
+
+def _best(values):
+    return values == values.max(axis=1, keepdims=True)
 
 
 class Arena:
@@ -28,37 +53,39 @@ class Arena:
     def __init__(self, copies, episodes):
         self.game, self.episodes = zb.make("pgx/tic_tac_toe"), episodes
         self.pool = Population(self.game)
-        self.pool.add("random", RandomPolicy())
-        self.venv = zb.to_sb3(OpponentWrapper(self.game, self.pool), copies, monitor=False)
+        self.pool.add("random", table_policy(BOARDS == EMPTY))
+        self.venv = zb.to_vector(OpponentWrapper(self.game, self.pool), copies, "SameStep")
         self.examiners = scripted_players()
 
     def scores(self, matchmaker, steps, seed):
-        """Train from scratch, and score the learner against each scripted player."""
-        model = self._learner(seed)
-        for name in self.pool.ids[1:]:
-            self.pool.remove(name)
-        self.pool.spec.update_prob_list({"random": 1})  # which "fixed" keeps
-        every = max(1, steps // SNAPSHOTS)
-        model.learn(steps, SelfPlayCallback(self.pool, every, matchmaker=matchmaker))
+        """Train from scratch, and score greedy play against each scripted player."""
+        greedy = self._trained(make_matchmaker(matchmaker), steps, seed).snapshot(epsilon=0)
         return {
-            name: evaluate(self.game, model, examiner, self.episodes, seed=seed).score
+            name: evaluate(self.game, greedy, examiner, self.episodes, seed=seed).score
             for name, examiner in self.examiners.items()
         }
 
-    def _learner(self, seed):
-        return FusedMaskablePPO(
-            "MlpPolicy",
-            self.venv,
-            n_steps=8,
-            batch_size=4 * self.venv.num_envs,
-            n_epochs=2,
-            learning_rate=lambda remaining: 1e-2 * min(1, 2 * remaining),
-            gae_lambda=0.8,
-            ent_coef=0.05,
-            policy_kwargs={"activation_fn": torch.nn.ReLU},
-            seed=seed,
-            device="cpu",
-        )
+    def _trained(self, matchmaker, steps, seed):
+        pool, learner = self.pool, QLearner(seed)
+        for name in pool.ids[1:]:
+            pool.remove(name)
+        pool.spec.update_prob_list({"random": 1})  # which "fixed" keeps
+        rows = row_of(self.venv.reset(seed=seed)[0])
+        turns = steps // self.venv.num_envs
+        for turn in range(turns):
+            if turn * SNAPSHOTS // turns == len(pool):
+                pool.add(f"snapshot_{turn}", learner.snapshot(learner.epsilon))
+            if turn % ROLLOUT == 0:
+                pool.spec.update_prob_list(matchmaker.mixture(pool.spec))
+            actions = learner.act(rows)
+            observations, rewards, ended, _, infos = self.venv.step(actions)
+            next_rows = row_of(observations)
+            learner.learn(rows, actions, rewards, ended, next_rows)
+            rows = next_rows
+            if ended.any():
+                games = infos["final_info"]
+                matchmaker.record(games["opponent_id"][ended], (games["outcome"][ended] + 1) / 2)
+        return learner
 
 
 def mean_and_reach(values):
@@ -79,15 +106,14 @@ def table(scores):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--matchmakers", nargs="+", choices=MATCHMAKERS, default=[*MATCHMAKERS])
-    parser.add_argument("--seeds", type=int, default=8, help="runs of each; at least 2")
-    parser.add_argument("--steps", type=int, default=163_840)
+    parser.add_argument("--seeds", type=int, default=10, help="runs of each; at least 2")
+    parser.add_argument("--steps", type=int, default=131_072)
     parser.add_argument("--copies", type=int, default=256)
-    parser.add_argument("--episodes", type=int, default=2048, help="against each scripted player")
+    parser.add_argument("--episodes", type=int, default=1024, help="against each scripted player")
     parser.add_argument("--results", type=Path, help="a log of the runs, to go on from later")
     options = parser.parse_args(arguments)
     if options.seeds < 2:
         parser.error("an interval needs at least 2 seeds")
-    torch.set_num_threads(1)
 
     log = options.results
     lines = log.read_text().splitlines() if log and log.exists() else []

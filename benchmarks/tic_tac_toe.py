@@ -1,4 +1,4 @@
-"""Scripted tic-tac-toe players, as tables over all boards."""
+"""Scripted players for `pgx/tic_tac_toe`, as tables over all boards."""
 
 import functools
 import itertools
@@ -12,7 +12,8 @@ from zoo_bridge.policies import JaxPolicy
 # A board is nine cells as its mover sees them.
 EMPTY, OWN, OTHER = range(3)
 LINES = [(0, 1, 2), (3, 4, 5), (6, 7, 8), (0, 3, 6), (1, 4, 7), (2, 5, 8), (0, 4, 8), (2, 4, 6)]
-PLACE_VALUES = 3 ** np.arange(8, -1, -1)
+PLACE_VALUES = 3 ** np.arange(8, -1, -1, dtype=np.int32)
+BOARDS = np.array(list(itertools.product(range(3), repeat=9)))
 
 
 def turned(board):
@@ -76,18 +77,30 @@ def central(board):
     return [cell for cell in cells if cell == 4] or [c for c in cells if c % 2 == 0] or cells
 
 
-def _look_up(table, observation, mask, key):
-    board = observation.reshape(9, 2).astype(jnp.int32) @ jnp.array([OWN, OTHER])
-    return jax.random.categorical(key, jnp.where(table[board @ PLACE_VALUES], 0, -jnp.inf))
+def row_of(observation):
+    """The index of a board among all 3**9, from one or many of Pgx's observations."""
+    marks = observation.reshape(*observation.shape[:-3], 9, 2).astype(np.int32)
+    return marks @ np.array([OWN, OTHER], np.int32) @ PLACE_VALUES
+
+
+def _look_up(params, observation, mask, key):
+    table, epsilon = params
+    noise = jax.random.uniform(key, (10,))
+    cells = jnp.where(noise[9] < epsilon, mask, table[row_of(observation)])
+    return jnp.where(cells, noise[:9], -1).argmax()
+
+
+def table_policy(table, epsilon=0.0):
+    """Plays any cell that is set in its board's row, or with chance `epsilon` any free one."""
+    return JaxPolicy(_look_up, (table, np.float32(epsilon)))
 
 
 def as_policy(rule):
-    """A policy for `pgx/tic_tac_toe` that draws uniformly from the cells that `rule` gives."""
-    table = np.zeros((3**9, 9), bool)
-    for row, board in enumerate(itertools.product(range(3), repeat=9)):
+    table = np.zeros(BOARDS.shape, bool)
+    for row, board in enumerate(map(tuple, BOARDS.tolist())):
         if board.count(OTHER) - board.count(OWN) in (0, 1) and moves(board):
             table[row, rule(board)] = True
-    return JaxPolicy(_look_up, table)
+    return table_policy(table)
 
 
 def scripted_players():

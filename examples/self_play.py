@@ -15,8 +15,8 @@ from zoo_bridge.selfplay import Matchmaker, OpponentWrapper, Population, SelfPla
 SNAPSHOTS = 20
 # Other games get Connect Four's, where the low discount makes quick wins worth more.
 SETTINGS = {
-    "pgx/tic_tac_toe": {"steps": 600_000, "gamma": 0.99, "ent_coef": 0.05},
-    "pgx/connect_four": {"steps": 800_000, "gamma": 0.85, "ent_coef": 0.02},
+    "pgx/tic_tac_toe": {"steps": 600_000, "rate": 4e-3, "gamma": 0.99, "ent_coef": 0.05},
+    "pgx/connect_four": {"steps": 800_000, "rate": 6e-3, "gamma": 0.85, "ent_coef": 0.02},
 }
 
 
@@ -28,7 +28,7 @@ class HalfRandom(Matchmaker):
         return [snapshots if name == "random" else 1 for name in spec.policy_ids]
 
 
-def train(game, copies, seed, save_to, steps, **options):
+def train(game, copies, seed, save_to, steps, rate, **options):
     """The trained model, and the pool that it grew."""
     pool = Population(game)
     pool.add("random", RandomPolicy(), pinned=True)
@@ -40,7 +40,7 @@ def train(game, copies, seed, save_to, steps, **options):
         n_steps=16,
         batch_size=4 * venv.num_envs,
         n_epochs=2,
-        learning_rate=lambda remaining: 6e-3 * min(1, 2 * max(remaining, 0)),
+        learning_rate=lambda remaining: rate * min(1, 2 * max(remaining, 0)),
         gae_lambda=0.8,
         policy_kwargs={
             "net_arch": {"pi": [128, 128], "vf": [64, 64]},
