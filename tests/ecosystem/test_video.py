@@ -13,7 +13,8 @@ from tests.ecosystem.games import Lasting, parallel_episode
 
 require("moviepy")
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+# JAX takes the reader's start of ffmpeg for a fork.
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:os.fork")
 
 EPISODE = [0, 1, 2, 3, 4, 5]
 
