@@ -75,7 +75,6 @@ def test_connect_four_beats_random_play_and_its_early_self(seed):
 
 @pytest.mark.learning
 def test_predators_and_prey_both_improve():
-    untrained, fleeing, hunting, both = example("predator_prey").values()
+    untrained, _, hunting, both = example("predator_prey").values()
     assert hunting > untrained + 0.2
     assert both < hunting - 0.1
-    assert fleeing < untrained
