@@ -87,7 +87,8 @@ def test_steps_keep_their_types_with_x64_and_either_key(env, typed):
     with jax.enable_x64():
         keys = jax.random.wrap_key_data(keys_for(2)) if typed else keys_for(2)
         first = jax.eval_shape(env.reset, keys)
-        assert jax.eval_shape(env.step, first[0], sampled_actions(env, 2), keys) == first
+        second = jax.eval_shape(env.step, first[0], sampled_actions(env, 2), keys)
+    assert jax.tree.flatten(second) == jax.tree.flatten(first)
     for leaf in jax.tree.leaves(first):
         assert leaf.dtype.itemsize <= 4
         assert not leaf.weak_type
