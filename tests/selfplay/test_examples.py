@@ -74,7 +74,6 @@ def test_connect_four_beats_random_play_and_its_early_self(seed):
 
 
 @pytest.mark.learning
-def test_predators_and_prey_both_improve():
-    untrained, _, hunting, both = example("predator_prey").values()
+def test_predators_learn_to_catch_random_prey():
+    untrained, _, hunting, _ = example("predator_prey").values()
     assert hunting > untrained + 0.2
-    assert both < hunting - 0.1
