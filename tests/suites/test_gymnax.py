@@ -62,6 +62,13 @@ def test_max_cycles_is_exact_below_and_above_the_default(name, max_cycles):
     assert_cut_off_after(play(zb.make(f"gymnax/{name}", max_cycles=max_cycles)), max_cycles)
 
 
+@pytest.mark.parametrize(
+    ("name", "option"), [("MemoryChain", "memory_length"), ("UmbrellaChain", "chain_length")]
+)
+def test_the_time_left_may_round_to_below_zero(name, option):
+    assert zb.check(zb.make(f"gymnax/{name}-bsuite", **{option: 5}), episodes=4).finished_episodes
+
+
 def test_drawing_looks_for_no_screen_or_speaker(capfd):
     env = zb.make("gymnax/CartPole-v1")
     assert assert_draws(env, env.reset(jax.random.key(0))[0]).shape == (400, 600, 3)

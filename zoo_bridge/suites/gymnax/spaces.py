@@ -12,10 +12,12 @@ from zoo_bridge.suites._foreign import box, layers, to_gymnasium
 
 _ANY = (-np.inf, np.inf)
 _CLOCK = (-1, np.inf)  # steps so far, raw or scaled from -1 without regard to the limit
+_TIME_LEFT = (-1e-6, 1)  # 1 - steps / length, which a fused multiply-add rounds to below 0
 
 # For each game, the entries of the observation that leave their declared bounds.
 _TRUE_BOUNDS: dict[type, list[tuple[Any, tuple[float, float]]]] = {
-    bsuite.MemoryChain: [(np.s_[2:], (-1, 1))],
+    bsuite.MemoryChain: [(0, _TIME_LEFT), (np.s_[2:], (-1, 1))],
+    bsuite.UmbrellaChain: [(2, _TIME_LEFT)],
     bsuite.MNISTBandit: [(np.s_[:], (-1, 1))],  # its pixels are read as signed bytes
     misc.BernoulliBandit: [(-1, _ANY)],
     misc.GaussianBandit: [(0, _ANY), (-1, _CLOCK)],
