@@ -46,13 +46,21 @@ def mpe2_in_supersuit(game, copies):
 
 def connect_four_in_supersuit(copies):
     """Both players move at random, and two moves count as one step."""
-    from pettingzoo.classic.connect_four.connect_four import env
+    from pettingzoo.classic.connect_four.connect_four import raw_env
     from pettingzoo.utils.conversions import turn_based_aec_to_parallel
 
     copies = min(copies, SUPERSUIT_COPIES)
-    venv = through_supersuit(turn_based_aec_to_parallel(env()), copies)
-    rows = np.random.default_rng(0).integers(7, size=(26, 2 * copies))
-    return stepping_sb3(venv, rows, slots_per_copy=2 * 2)
+    # The bare game is faster than the wrapped one, and takes legal moves only.
+    venv = through_supersuit(turn_based_aec_to_parallel(raw_env()), copies)
+    rows, seen = np.random.default_rng(0).random((26, 2 * copies, 7)), venv.reset()
+
+    def play():
+        nonlocal seen
+        for preferences in rows:
+            seen = venv.step((preferences * seen["action_mask"]).argmax(axis=1))[0]
+        return len(rows) * copies // 2
+
+    return play
 
 
 class _OnHost:
