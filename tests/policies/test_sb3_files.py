@@ -177,6 +177,13 @@ def test_files_that_are_not_models(members, tmp_path):
         from_sb3(zipped(tmp_path / "deep.zip", members | {"data": "[" * 10**6}))
 
 
+def test_a_tensor_whose_name_is_not_text(members, tmp_path):
+    tensors = {**torch.load(io.BytesIO(members["policy.pth"])), 7: torch.zeros(())}
+    zipped(tmp_path / "odd.zip", {**members, "policy.pth": torch_bytes(tensors)})
+    with pytest.raises(ZooBridgeError, match="named 7"):
+        from_sb3(tmp_path / "odd.zip")
+
+
 def test_limits_on_what_a_file_unpacks_to(members, tmp_path, monkeypatch):
     view = torch_bytes({"action_net.weight": torch.zeros(1).expand(2**20, 2**20)})
     with pytest.raises(StorageError, match="the limit is 1,073,741,824"):

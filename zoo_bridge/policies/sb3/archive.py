@@ -71,6 +71,8 @@ def open_archive(given: str | os.PathLike[str]) -> Archive:
                 )
         weights.seek(0)
         tensors = torch.load(weights, map_location="cpu", weights_only=True)
+        if unnamed := [name for name in tensors if not isinstance(name, str)]:
+            raise StorageError(f"{path} is no SB3 model: it has a tensor named {unnamed[0]!r}.")
         # A view can be far larger than the memory behind it.
         _check_size(path, sum(4 * tensor.numel() for tensor in tensors.values()), MAX_WEIGHT_BYTES)
         return Archive(path, data, tensors)
