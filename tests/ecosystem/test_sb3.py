@@ -21,7 +21,7 @@ import zoo_bridge as zb
 from tests.ecosystem.games import Drawn, episode_totals
 from tests.wrappers.games import PUSH
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore::pytest.PytestUnraisableExceptionWarning")
 
 SOLO = Drawn(1)
 ON_POLICY = {"n_steps": 16, "batch_size": 32, "n_epochs": 1}

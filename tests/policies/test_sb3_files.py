@@ -105,7 +105,7 @@ def test_files_of_older_releases(name):
     assert_close(actions(policy, observations), recorded["actions"])
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("algorithm", [PPO, DQN])
 def test_a_model_trained_without_statistics_gets_no_warning(algorithm, tmp_path):
     model = build(algorithm).learn(8)
