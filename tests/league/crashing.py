@@ -11,6 +11,7 @@ import time
 import warnings
 from pathlib import Path
 
+from tests.support.children import fork, saves_begun_until_killed
 from zoo_bridge.core.errors import StorageError
 from zoo_bridge.league import League, psro, record
 
@@ -20,18 +21,6 @@ def stages():
     found = []
     psro("zoo/kuhn_poker", 5, progress=lambda league: found.append(copy.deepcopy(league)))
     return found
-
-
-def in_a_child(function, *arguments):
-    if pid := os.fork():
-        return pid
-    status = 1
-    try:
-        signal.alarm(100)  # never outlive a failed test
-        function(*arguments)
-        status = 0
-    finally:
-        os._exit(status)
 
 
 def stage_in(folder, leagues):
@@ -46,9 +35,9 @@ def stage_in(folder, leagues):
 
 
 def kills(folder, count):
-    def keep_saving():
+    def keep_saving(pipe):
         for league in leagues[1:]:
-            os.write(writer, b".")
+            os.write(pipe, b".")
             record.save(league, folder)
         signal.pause()
 
@@ -58,15 +47,7 @@ def kills(folder, count):
         start = time.perf_counter()
         record.save(leagues[0], folder)
         duration = time.perf_counter() - start
-        reader, writer = os.pipe()
-        pid = in_a_child(keep_saving)
-        os.close(writer)
-        with open(reader, "rb") as pipe:
-            pipe.read(1)
-            time.sleep(rng.uniform(0, 8 * duration))
-            os.kill(pid, signal.SIGKILL)
-            assert os.waitpid(pid, 0)[1] == signal.SIGKILL
-            begun = 1 + len(pipe.read())
+        begun = saves_begun_until_killed(keep_saving, rng.uniform(0, 8 * duration))
         stage = stage_in(folder, leagues)
         assert stage in (begun - 1, begun)
         half_way += stage < begun
@@ -86,7 +67,7 @@ def no_room(folder):
     leagues[1].meta_data["long"] = "x" * 50_000
     record.save(leagues[0], folder)
     for limit in (0, 1500, 40_000):  # within the weights, a manifest and the index
-        assert os.waitpid(in_a_child(save_within, limit), 0)[1] == 0
+        assert os.waitpid(fork(save_within, limit), 0)[1] == 0
         assert stage_in(folder, leagues) == 0
     print(len(psro("zoo/kuhn_poker", 2, folder=folder, resume=True).history))
 

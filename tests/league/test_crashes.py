@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import zoo_bridge as zb
+from tests.support.children import script_variables
 from zoo_bridge.league import League, psro
 
 HERE = Path(__file__).parent
@@ -18,7 +19,8 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="forks, and sets reso
 
 
 def outcome_of(*arguments):
-    return int(subprocess.check_output([sys.executable, HERE / "crashing.py", *arguments]))
+    command = [sys.executable, HERE / "crashing.py", *arguments]
+    return int(subprocess.check_output(command, env=script_variables()))
 
 
 @linux

@@ -1,8 +1,6 @@
 """Ten million steps, with a thousand snapshots through a capped pool."""
 
 import gc
-import resource
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -11,11 +9,11 @@ import pytest
 import zoo_bridge as zb
 from tests.selfplay.bids import BIDS, Bids, pool_of
 from tests.support.compiles import counting_compiles
+from tests.support.memory import resident_megabytes
 from zoo_bridge.policies import JaxPolicy
 from zoo_bridge.selfplay import OpponentWrapper
 from zoo_bridge.selfplay.matchmaking import make_matchmaker
 
-STATM = Path("/proc/self/statm")
 SNAPSHOT_BYTES = 2**18
 
 
@@ -30,12 +28,11 @@ def snapshot(index):
 def memory_in_use():
     """The bytes of the process, and those of its JAX arrays."""
     gc.collect()
-    resident = int(STATM.read_text().split()[1]) * resource.getpagesize()
+    resident = int(resident_megabytes() * 2**20)
     return np.array([resident, sum(array.nbytes for array in jax.live_arrays())])
 
 
 @pytest.mark.sweep
-@pytest.mark.skipif(not STATM.exists(), reason="needs Linux")
 def test_memory_stays_flat(tmp_path):
     game, copies = Bids(steps=7, at_once=True), 2048
     pool = pool_of(game, max_size=16, **{"0": snapshot(0)})

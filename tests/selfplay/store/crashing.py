@@ -7,25 +7,13 @@ import resource
 import signal
 import sys
 import time
-import traceback
 from pathlib import Path
 
 from pools import entry, files_in, numbers, pool_of
 
+from tests.support.children import fork, saves_begun_until_killed
 from zoo_bridge.core.errors import StorageError
 from zoo_bridge.selfplay.store import write_pool
-
-
-def fork(function, *arguments):
-    if pid := os.fork():
-        return pid
-    try:
-        signal.alarm(200)  # never outlive a failed test
-        function(*arguments)
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
-    os._exit(0)
 
 
 def window(last):
@@ -39,7 +27,7 @@ def save_window(folder, last):
 
 
 def kills(folder, count):
-    def keep_saving(last, pipe):
+    def keep_saving(pipe):
         for number in itertools.count(last + 1):
             os.write(pipe, b".")
             save_window(folder, number)
@@ -49,15 +37,7 @@ def kills(folder, count):
     save_window(folder, last)
     duration = time.perf_counter() - start
     for _ in range(int(count)):
-        reader, writer = os.pipe()
-        pid = fork(keep_saving, last, writer)
-        os.close(writer)
-        with open(reader, "rb") as pipe:
-            pipe.read(1)
-            time.sleep(rng.uniform(0, 3 * duration))
-            os.kill(pid, signal.SIGKILL)
-            assert os.waitpid(pid, 0)[1] == signal.SIGKILL
-            begun = last + 1 + len(pipe.read())
+        begun = last + saves_begun_until_killed(keep_saving, rng.uniform(0, 3 * duration))
         found = numbers(folder)
         assert found in (window(begun - 1), window(begun))
         last = found[-1][1]

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.selfplay.store.pools import entry, files_in, numbers, pool_of
+from tests.support.children import script_variables
 from zoo_bridge.core.errors import StorageError
 from zoo_bridge.selfplay.store import reading, write_pool
 
@@ -18,7 +19,9 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="forks, and sets reso
 
 def run(scenario, *arguments):
     command = [sys.executable, Path(__file__).with_name("crashing.py"), scenario, *arguments]
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    result = subprocess.run(
+        list(map(str, command)), env=script_variables(), capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stderr
     return result.stdout
 
