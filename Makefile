@@ -20,6 +20,7 @@ lint: $(VENV)/.dev
 
 test-all: $(VENV)/.dev
 	$(PYTEST) -q -n 2 -m sweep
+	$(BIN)/python -m tests.conformance.write_page
 
 test-learning: $(VENV)/.dev
 	$(PYTEST) -q -s -m learning

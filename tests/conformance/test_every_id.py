@@ -1,7 +1,5 @@
 """An id through `zb.check`, the consumers' own checkers and one frame. New ids join unasked."""
 
-import fnmatch
-
 import jax
 import numpy as np
 import pytest
@@ -14,11 +12,9 @@ from stable_baselines3.common.env_checker import check_env as sb3_check_env
 
 import zoo_bridge as zb
 from tests.conformance import records
+from tests.conformance.setups import in_slots, made_or_skipped
 from tests.support.compiles import quick_compiles
 from zoo_bridge.adapters.sb3 import LearnableSpaces
-from zoo_bridge.policies import RandomPolicy
-from zoo_bridge.runner.views import SlotView
-from zoo_bridge.selfplay import OpponentWrapper, Population
 
 # The checkers also give advice on a game's design, such as its agents' names and open bounds.
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -45,15 +41,6 @@ ONE_OF_EACH_FAMILY = [
     "gymnax/CartPole-v1",
 ]
 
-# Only these may be refused by `make`. Where what they need is there, they are played too.
-NEEDS = {
-    "jaxmarl/JaxRobotarium_*": "JaxMARL takes it from the separate package `jaxrobotarium`.",
-    "jaxmarl/LearnedPolicyEnemySMAX": "JaxMARL needs the enemy's `policy=` and `params=`.",
-    "pgx/bridge_bidding": "Pgx scores it from a table of double-dummy results, a download.",
-    "jumanji/Sokoban-v0": "Jumanji downloads its levels, unless it is given a `generator=`.",
-    "gymnax/MNISTBandit-bsuite": "Gymnax downloads MNIST.",
-}
-
 
 @pytest.fixture(autouse=True)
 def _quick_compiles():
@@ -72,14 +59,7 @@ def test_one_id_of_each_family(env_id):
 @pytest.mark.parametrize("env_id", zb.env_ids())
 def test_every_id(env_id):
     records.path_of(env_id).unlink(missing_ok=True)
-    try:
-        game = zb.make(env_id, max_cycles=STEPS)
-    except zb.ZooBridgeError:
-        for pattern, reason in NEEDS.items():
-            if fnmatch.fnmatch(env_id, pattern):
-                records.write(env_id, needs=reason)
-                pytest.skip(reason)
-        raise
+    game = made_or_skipped(env_id, lambda why: records.write(env_id, needs=why), max_cycles=STEPS)
     facts = prove(game)
     records.write(env_id, **facts, sb3=train_briefly(game))
 
@@ -108,27 +88,9 @@ def prove(game):
     }
 
 
-def fits_slots(game):
-    try:
-        SlotView.require_slots(game)
-    except zb.ZooBridgeError:
-        return False
-    return True
-
-
 def train_briefly(game):
     """A few PPO updates through `to_sb3`. Returns what the game had to be wrapped in."""
-    wrappers = []
-    if not fits_slots(game) and len(game.teams) > 1:
-        learner, *others = game.teams
-        pools = {side: Population(game, side=side) for side in others}
-        for pool in pools.values():
-            pool.add("random", RandomPolicy())
-        game = OpponentWrapper(game, pools, learner=learner)
-        wrappers.append("OpponentWrapper")
-    if not fits_slots(game):
-        wrappers.append("Centralize" if game.turn_based else "PadSpaces")
-        game = getattr(zb.wrappers, wrappers[-1])(game)
+    game, wrappers = in_slots(game)
     env = zb.to_sb3(game, 2)
     algorithm = PPO if isinstance(env.action_space, Box) else MaskablePPO
     policy = "MultiInputPolicy" if isinstance(env.observation_space, Dict) else "MlpPolicy"

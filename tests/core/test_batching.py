@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from zoo_bridge.core.batching import copy_index, over_copies, sum_over_copies, when
-from zoo_bridge.core.compiling import tuned_jit
+from zoo_bridge.tuning import tuned_jit
 
 
 def test_work_behind_a_gate_runs_only_if_some_copy_needs_it():

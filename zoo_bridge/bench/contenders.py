@@ -13,8 +13,8 @@ from zoo_bridge import api
 from zoo_bridge.bench.games import Game, first_states
 from zoo_bridge.bench.timing import Play
 from zoo_bridge.core import Env
-from zoo_bridge.core.compiling import tuned_jit
 from zoo_bridge.core.spaces import bounds
+from zoo_bridge.tuning import tuned_jit
 
 PURE_JAX, LIMIT, PLAIN_LOOP = "pure JAX", "the limit", "plain loop"
 

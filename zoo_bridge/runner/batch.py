@@ -1,7 +1,8 @@
 """The reset and step of a batch of copies, as pure functions."""
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.wrapper import overrides
 from zoo_bridge.runner.seeding import key_at
 from zoo_bridge.runner.views import Outcome, Sight, View
+from zoo_bridge.tuning import vectorized
 
 # Above this many copies, a restart runs on parts of the batch that hold only finished ones.
 _RESTART_ALL_UP_TO = 32
@@ -72,7 +74,7 @@ class Batch:
     ) -> tuple[Copy, Report]:
         """Reset the `chosen` copies; those that are `seeded` go to the start of their stream."""
         positions = select(seeded, streams, jax.vmap(_next_episode)(old))
-        begin = over_copies(self._begin)
+        begin = _in_lanes(self._begin)
         if overrides(self.env, "restart"):
             new, sight = jax.lax.cond(
                 afresh, lambda: begin(positions), lambda: begin(positions, old)
@@ -84,7 +86,7 @@ class Batch:
 
     def step(self, old: Copy, actions: PyTree, like: Sight) -> tuple[Copy, Report]:
         """Step every copy and restart those that are due. `like` has the shapes of a reset's."""
-        new, sight, outcome = over_copies(self._advance)(old, actions)
+        new, sight, outcome = _in_lanes(self._advance)(old, actions)
         _require_same_trees(self.env, "state", old.game, new.game)
         _require_same_trees(self.env, "timestep", like, sight)
         final = None
@@ -111,7 +113,7 @@ class Batch:
         return Copy(game, position, old.origin, timestep.done, memory), sight, outcome
 
     def _restart_where(self, due: Array, copies: Copy, sight: Sight) -> tuple[Copy, Sight]:
-        restart = over_copies(lambda old: self._begin(_next_episode(old), old))
+        restart = _in_lanes(lambda old: self._begin(_next_episode(old), old))
         count = len(due)
 
         def restart_all() -> tuple[Copy, Sight]:
@@ -131,6 +133,16 @@ class Batch:
             return jax.tree.map(lambda leaf, new: leaf.at[rows].set(new, mode="drop"), whole, fresh)
 
         return jax.lax.fori_loop(0, -(-ranks[-1] // size), restart_part, (copies, sight))
+
+
+def _in_lanes(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` of one copy, for a batch."""
+
+    def call(*arguments: PyTree) -> Any:
+        copies = len(jax.tree.leaves(arguments)[-1])
+        return vectorized(over_copies(function), copies)(*arguments)
+
+    return call
 
 
 def _next_episode(copy: Copy) -> Array:

@@ -13,7 +13,6 @@ from jax import Array
 
 from zoo_bridge.core import Env
 from zoo_bridge.core.batching import over_copies
-from zoo_bridge.core.compiling import tuned_jit
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.wrapper import overrides
 from zoo_bridge.runner.batch import Batch, Copy, Report
@@ -21,6 +20,7 @@ from zoo_bridge.runner.packing import Packing
 from zoo_bridge.runner.placement import Placement
 from zoo_bridge.runner.vetting import vetted
 from zoo_bridge.runner.views import Sight, View
+from zoo_bridge.tuning import kernel_jit, tuned_jit
 
 Buffers = list[Any]
 # actor(sight, key) -> (the slots' actions, a record of the choice). It is a pytree.
@@ -70,9 +70,9 @@ class Program:
         self.actions = packing(jax.eval_shape(self._for_host, self._action_shapes))
 
         split = layout.placement.split
-        self.reset = tuned_jit(self._reset, out_shardings=split)
-        self.step = tuned_jit(self._step, out_shardings=split)
-        self.step_on_device = tuned_jit(self._step_on_device, out_shardings=(split, split, None))
+        self.reset = kernel_jit(self._reset, out_shardings=split)
+        self.step = kernel_jit(self._step, out_shardings=split)
+        self.step_on_device = kernel_jit(self._step_on_device, out_shardings=(split, split, None))
         self.hand_over = tuned_jit(self._hand_over, out_shardings=(split, None))
         self.rollout = tuned_jit(self._rollout, static_argnums=0, out_shardings=(split, None))
         self.unpack = tuned_jit(self.state.unpack)

@@ -12,7 +12,6 @@ from numpy.typing import ArrayLike
 
 from zoo_bridge.core import Env, TimeStep
 from zoo_bridge.core.batching import any_copy, select, strongly_typed
-from zoo_bridge.core.compiling import tuned_jit
 from zoo_bridge.core.errors import (
     IncompatibleError,
     InvalidArgumentError,
@@ -35,6 +34,7 @@ from zoo_bridge.selfplay.sides import (
     unstacked,
 )
 from zoo_bridge.selfplay.snapshots import frozen_policy
+from zoo_bridge.tuning import tuned_jit
 
 _MOST_AT_ONCE = 1024
 

@@ -1,0 +1,46 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from zoo_bridge.tuning import kernel, kernel_jit
+
+
+def _suits(function, *arguments):
+    return kernel.suits_one_kernel(jax.make_jaxpr(function)(*arguments).jaxpr)
+
+
+def _game(board, key, unused, empty):
+    board = lax.while_loop(lambda b: b.sum() < 500, lambda b: b.at[b.argmin()].add(b.max()), board)
+    noise = jax.random.randint(key, board.shape, 0, 9)
+    return lax.cond(board[0] > 3, jnp.cumsum, jnp.negative, board + noise), empty, board @ board
+
+
+@pytest.mark.parametrize(
+    "function",
+    [_game, lambda *given: given[0], lambda *given: jnp.ones(3), lambda *given: given[2:]],
+    ids=["a game", "an argument", "a constant", "no work"],
+)
+def test_a_kernel_gives_what_jit_gives(function):
+    arguments = np.arange(6), jax.random.key(1), np.float32(np.nan), np.zeros((0, 2), np.float32)
+    assert _suits(function, *arguments)
+    found, expected = kernel_jit(function)(*arguments), jax.jit(function)(*arguments)
+    jax.tree.map(lambda *pair: np.testing.assert_array_equal(*pair, strict=True), found, expected)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        jnp.sort,
+        lambda x: jax.pure_callback(np.negative, x, x),
+        lambda x: lax.cond(x[0] > 0, jnp.sort, jnp.negative, x),
+        lambda x: jnp.resize(x, 2**20).sum(),
+        lambda x: (jnp.resize(x, (128, 128)) @ jnp.resize(x, (128, 128))).sum(),
+    ],
+    ids=["a sort", "a callback", "a sort in a branch", "a large array", "a large product"],
+)
+def test_what_a_kernel_cannot_do_well_is_left_to_xla(function):
+    values = np.array([3, 1, 2], np.int32)
+    assert not _suits(function, values)
+    np.testing.assert_array_equal(kernel_jit(function)(values), jax.jit(function)(values))

@@ -1,0 +1,150 @@
+"""Operations on stored arrays: each is JAX's own, with the axes that it names renumbered."""
+
+import dataclasses
+import math
+
+from jax import lax
+
+from zoo_bridge.tuning.lanes import Laid, arranged, places, without
+from zoo_bridge.tuning.operation import Operation, Rule
+
+_ELEMENTWISE = (
+    *("abs", "neg", "sign", "add", "sub", "mul", "div", "rem", "max", "min", "clamp"),
+    *("floor", "ceil", "round", "nextafter", "is_finite", "convert_element_type", "copy"),
+    *("pow", "integer_pow", "square", "sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log1p"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "tanh", "logistic", "erf", "erf_inv"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "lt_to", "le_to", "and", "or", "xor", "not"),
+    *("shift_left", "shift_right_logical", "shift_right_arithmetic", "population_count", "clz"),
+)
+_REDUCTIONS = (
+    *("reduce_sum", "reduce_prod", "reduce_max", "reduce_min"),
+    *("reduce_and", "reduce_or", "reduce_xor", "argmax", "argmin"),
+)
+ARITHMETIC = frozenset((*_ELEMENTWISE, *_REDUCTIONS, "select_n"))
+
+
+def _elementwise(op: Operation) -> list[Laid]:
+    (result,) = op.run([operand.at(op.order) for operand in op.operands], op.order)
+    uniform = frozenset(op.order).difference(*(operand.varying for operand in op.operands))
+    return [dataclasses.replace(result, uniform=uniform)]
+
+
+def _bitcast(op: Operation) -> list[Laid]:
+    return _elementwise(op) if op.shape == op.operands[0].shape else op.unchanged()
+
+
+def _select(op: Operation) -> list[Laid]:
+    # A batched `cond` passes each constant through such a select, which would hide that it is one.
+    _, first, *others = op.operands
+    return [first] if all(other is first for other in others) else _elementwise(op)
+
+
+def _transpose(op: Operation) -> list[Laid]:
+    (operand,) = op.operands
+    return [Laid(operand.stored, places(operand.order, op.params["permutation"]))]
+
+
+def _broadcast(op: Operation) -> list[Laid]:
+    (operand,) = op.operands
+    return [operand.broadcast(op.shape, op.params["broadcast_dimensions"], op.order)]
+
+
+def _iota(op: Operation) -> list[Laid]:
+    axis = op.params["dimension"]
+    counted = Laid.of(lax.iota(op.params["dtype"], op.shape[axis]))
+    return [counted.broadcast(op.shape, [axis], op.order)]
+
+
+def _reshape(op: Operation) -> list[Laid]:
+    (operand,) = op.operands
+    if op.params["dimensions"] is None and operand.order and op.order:
+        old, new = operand.order[-1], op.order[-1]
+        before = math.prod(operand.shape[:old]), operand.shape[old]
+        if before == (math.prod(op.shape[:new]), op.shape[new]):  # the copies stay apart
+            return [Laid(lax.reshape(operand.stored, arranged(op.shape, op.order)), op.order)]
+    return op.unchanged()
+
+
+def _by_axis(*names: str) -> Rule:
+    """For an operation that keeps the rank, and whose parameters `names` list every axis."""
+
+    def rule(op: Operation) -> list[Laid]:
+        order = op.operands[0].order
+        changes = {name: op.params[name] and arranged(op.params[name], order) for name in names}
+        return op.run([operand.at(order) for operand in op.operands], order, **changes)
+
+    return rule
+
+
+def _along(name: str) -> Rule:
+    """For an operation that keeps the rank, and whose parameter `name` is one axis."""
+
+    def rule(op: Operation) -> list[Laid]:
+        operands = [operand.at(op.order) for operand in op.operands]
+        return op.run(operands, op.order, **{name: op.order.index(op.params[name])})
+
+    return rule
+
+
+def _dropping(name: str) -> Rule:
+    """For an operation that removes the axes in its parameter `name`."""
+
+    def rule(op: Operation) -> list[Laid]:
+        (operand,), axes = op.operands, op.params[name]
+        stored_axes = tuple(sorted(places(axes, operand.order)))
+        return op.run([operand.stored], without(operand.order, axes), **{name: stored_axes})
+
+    return rule
+
+
+def _reverse(op: Operation) -> list[Laid]:
+    axes = places(op.params["dimensions"], op.order)
+    return op.run([op.operands[0].at(op.order)], op.order, dimensions=axes)
+
+
+def _stack(op: Operation) -> list[Laid]:
+    axis = op.params["axis"]
+    parts = [operand.at(without(op.order, [axis])) for operand in op.operands]
+    return op.run(parts, op.order, axis=op.order.index(axis))
+
+
+def _unstack(op: Operation) -> list[Laid]:
+    (operand,), axis = op.operands, op.params["axis"]
+    return op.run([operand.stored], without(operand.order, [axis]), axis=operand.order.index(axis))
+
+
+def _dynamic_slice(op: Operation) -> list[Laid]:
+    operand, *starts = op.operands
+    stored = [operand.stored, *(start.stored for start in arranged(starts, operand.order))]
+    sizes = arranged(op.params["slice_sizes"], operand.order)
+    return op.run(stored, operand.order, slice_sizes=sizes)
+
+
+def _dynamic_update(op: Operation) -> list[Laid]:
+    operand, update, *starts = op.operands
+    stored = operand, update, *arranged(starts, op.order)
+    return op.run([one.at(op.order) for one in stored], op.order)
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(_ELEMENTWISE, _elementwise),
+    **dict.fromkeys(_REDUCTIONS, _dropping("axes")),
+    **dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "split"), _along("axis")),
+    "bitcast_convert_type": _bitcast,
+    "broadcast_in_dim": _broadcast,
+    "concatenate": _along("dimension"),
+    "dynamic_slice": _dynamic_slice,
+    "dynamic_update_slice": _dynamic_update,
+    "iota": _iota,
+    "pad": _by_axis("padding_config"),
+    "reshape": _reshape,
+    "rev": _reverse,
+    "select_n": _select,
+    "slice": _by_axis("start_indices", "limit_indices", "strides"),
+    "squeeze": _dropping("dimensions"),
+    "stack": _stack,
+    "stop_gradient": lambda op: list(op.operands),
+    "tile": _by_axis("reps"),
+    "transpose": _transpose,
+    "unstack": _unstack,
+}

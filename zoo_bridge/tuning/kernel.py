@@ -1,0 +1,108 @@
+"""Compiles a small function into one piece of machine code.
+
+XLA runs a program as hundreds of kernels, some on its thread pool, which for a small batch takes
+several times as long as the arithmetic. It compiles its own small loops whole, by marking a call.
+We set that mark on a step.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from zoo_bridge.core.node import PyTree
+from zoo_bridge.tuning import axes, indexing, threefry
+from zoo_bridge.tuning.options import is_known, tuned_jit, tuning_wanted
+from zoo_bridge.tuning.survey import equations, shape_of, size_of
+
+# Neither the newer code generator nor a loop that is shared among threads works inside a kernel.
+_OPTIONS = {
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+}
+# Anything else may need XLA's runtime, as sorts, callbacks and sums over devices do.
+_SELF_CONTAINED = {
+    *axes.RULES,
+    *indexing.RULES,
+    *threefry.RULES,
+    *("jit", "closed_call", "custom_jvp_call", "custom_vmap_call", "cond", "while", "scan"),
+    *("random_seed", "random_wrap", "random_unwrap", "dot_general", "empty"),
+}
+# A kernel has one core and plain loops, so larger arrays and products are better left to XLA.
+_MOST_ELEMENTS = 2**19
+_MOST_PRODUCTS = 2**18
+
+
+def kernel_jit(function: Callable[..., Any], out_shardings: Any = None) -> Callable[..., Any]:
+    """`tuned_jit` for arguments whose shapes never change, as one kernel where that suits it."""
+    if not _available():
+        return tuned_jit(function, out_shardings=out_shardings)
+    traced = jax.jit(function, inline=True)  # keeps its trace, so that looking at it is free
+    chosen = None
+
+    def call(*arguments: PyTree) -> Any:
+        nonlocal chosen
+        if chosen is None:
+            if suits_one_kernel(traced.trace(*arguments).jaxpr.jaxpr):
+                chosen = _as_one_kernel(traced, out_shardings)
+            else:
+                chosen = tuned_jit(traced, out_shardings=out_shardings)
+        return chosen(*arguments)
+
+    return call
+
+
+def _available() -> bool:
+    # That flag turns constants into arguments, which the witness below would miss.
+    hoisting = getattr(jax.config, "jax_use_simplified_jaxpr_constants", False)
+    return tuning_wanted() and not hoisting and all(map(is_known, _OPTIONS.items()))
+
+
+def _as_one_kernel(function: Callable[..., Any], out_shardings: Any) -> Callable[..., Any]:
+    """XLA aborts on a kernel with an argument that it never reads, so a witness reads each."""
+
+    @functools.wraps(function)
+    def marked(*arguments: PyTree) -> tuple[PyTree, Array]:
+        leaves, structure = jax.tree.flatten(arguments)
+
+        @jax.jit
+        def kernel(*filled: Array) -> tuple[PyTree, Array]:
+            rest = iter(filled)
+            whole = [next(rest) if one.size else jnp.zeros(one.shape, one.dtype) for one in leaves]
+            witness = sum(map(_first_is_set, filled), jnp.int32(0))
+            return function(*jax.tree.unflatten(structure, whole)), witness
+
+        results = kernel(*(leaf for leaf in leaves if leaf.size))
+        mark = set_xla_metadata(results[1], xla_cpu_small_call="true", inlineable="false")
+        return results[0], mark
+
+    compiled = tuned_jit(marked, _OPTIONS, out_shardings=(out_shardings, None))
+    return lambda *arguments: compiled(*arguments)[0]
+
+
+def _first_is_set(array: Array) -> Array:
+    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        array = jax.random.key_data(array)
+    return array.ravel()[0] != 0
+
+
+def suits_one_kernel(jaxpr: Any) -> bool:
+    found = list(equations(jaxpr))
+    return (
+        all(one.primitive.name in _SELF_CONTAINED for one in found)
+        and all(size_of(result) <= _MOST_ELEMENTS for one in found for result in one.outvars)
+        and sum(map(_products, found)) <= _MOST_PRODUCTS
+    )
+
+
+def _products(equation: Any) -> int:
+    if equation.primitive.name != "dot_general":
+        return 0
+    (summed, _), _ = equation.params["dimension_numbers"]
+    left = shape_of(equation.invars[0])
+    return size_of(equation.outvars[0]) * math.prod(left[axis] for axis in summed)

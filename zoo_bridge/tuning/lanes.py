@@ -1,0 +1,78 @@
+"""Arrays that are stored with the axis of copies last.
+
+XLA's CPU code is vectorised along the last axis only. Under `vmap` that is a game's own axis of
+two coordinates or three agents, and the processor's lanes stay empty.
+"""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+import jax.numpy as jnp
+from jax import lax
+
+Order = tuple[int, ...]
+T = TypeVar("T")
+
+
+def order_of(shape: Sequence[int], copies: int | None) -> Order:
+    """The axes in the order of storage. Any order is right, so a namesake of that size may pass."""
+    axes = tuple(range(len(shape)))
+    if copies is None or copies not in shape:
+        return axes
+    lanes = list(shape).index(copies)
+    return (*axes[:lanes], *axes[lanes + 1 :], lanes)
+
+
+def arranged(by_axis: Sequence[T], order: Order) -> tuple[T, ...]:
+    """One entry for each axis, such as a shape, in the order of storage."""
+    return tuple(by_axis[axis] for axis in order)
+
+
+def places(axes: Iterable[int], order: Order) -> Order:
+    """Where `axes` are stored."""
+    return tuple(order.index(axis) for axis in axes)
+
+
+def without(order: Order, axes: Sequence[int]) -> Order:
+    """The order of an array that has lost `axes`."""
+    kept = [axis for axis in order if axis not in axes]
+    return places(kept, tuple(sorted(kept)))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Laid:
+    """A value as `transpose(value, order)`. Axes are always named as the value has them."""
+
+    stored: Any
+    order: Order
+    uniform: frozenset[int] = frozenset()  # axes along which the value is known not to change
+
+    @classmethod
+    def of(cls, value: Any) -> "Laid":
+        return cls(value, tuple(range(len(getattr(value, "shape", ())))))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.stored.shape[self.order.index(axis)] for axis in sorted(self.order))
+
+    @property
+    def value(self) -> Any:
+        return self.at(tuple(sorted(self.order)))
+
+    def at(self, order: Order) -> Any:
+        """The value stored in another order. A scalar fits any."""
+        if not self.order or order == self.order:
+            return self.stored
+        return jnp.transpose(self.stored, places(order, self.order))
+
+    def broadcast(self, shape: Sequence[int], axes: Sequence[int], order: Order) -> "Laid":
+        """`lax.broadcast_in_dim(value, shape, axes)`."""
+        kept = [axis for axis in order if axis in axes]
+        source = self.at(places(kept, tuple(axes)))
+        stored = lax.broadcast_in_dim(source, arranged(shape, order), places(kept, order))
+        return Laid(stored, order, frozenset(order) - {axes[axis] for axis in self.varying})
+
+    @property
+    def varying(self) -> set[int]:
+        return {axis for axis, size in enumerate(self.shape) if size > 1} - self.uniform

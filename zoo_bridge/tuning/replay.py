@@ -1,0 +1,186 @@
+"""Traces a function, and runs its operations again in the forms that suit the CPU."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Literal, jaxpr_as_fun
+
+from zoo_bridge.tuning import axes, indexing, threefry
+from zoo_bridge.tuning.lanes import Laid, Order, order_of
+from zoo_bridge.tuning.operation import Operation, Rule
+from zoo_bridge.tuning.options import tuning_wanted
+from zoo_bridge.tuning.survey import shape_of, suits_lanes
+
+T = TypeVar("T")
+
+
+def vectorized(function: Callable[..., T], copies: int) -> Callable[..., T]:
+    """`function` of arrays that hold a batch of `copies`, for use under `jit` and not under `grad`.
+
+    Integers and random bits come out the same, and floats up to their rounding.
+    """
+    if not tuning_wanted():
+        return function
+
+    def call(*arguments: Any) -> T:
+        traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+        leaves = jax.tree.leaves(arguments)
+        lanes = copies if suits_lanes(traced.jaxpr, copies) else None
+        try:
+            results = [one.value for one in _replayed(traced, [*map(Laid.of, leaves)], lanes)]
+        except Exception as error:  # JAX does not promise how its operations are spelled
+            warnings.warn(
+                f"zoo_bridge could not tune this game under JAX {jax.__version__}, so it runs "
+                f"slower, with the same results. Please report this: {error!r}",
+                stacklevel=2,
+            )
+            results = jaxpr_as_fun(traced)(*leaves)
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return call
+
+
+def _replayed(traced: Any, arguments: Sequence[Laid], copies: int | None) -> list[Laid]:
+    values: dict[Any, Laid] = {}
+
+    def keep(variables: Sequence[Any], results: Sequence[Laid]) -> None:
+        for variable, result in zip(variables, results, strict=True):
+            if result.shape != (shape := shape_of(variable)):
+                raise TypeError(f"{variable} came out with the shape {result.shape}")
+            if result.order != (order := order_of(shape, copies)):
+                result = dataclasses.replace(result, stored=result.at(order), order=order)
+            values[variable] = result
+
+    def read(atoms: Sequence[Any]) -> list[Laid]:
+        return [
+            _literal(atom, copies) if isinstance(atom, Literal) else values[atom] for atom in atoms
+        ]
+
+    jaxpr = traced.jaxpr
+    keep(jaxpr.constvars, [*map(Laid.of, traced.consts)])
+    keep(jaxpr.invars, arguments)
+    for equation in jaxpr.eqns:
+        op = Operation(equation, read(equation.invars), copies)
+        with equation.ctx.manager:
+            keep(equation.outvars, _rule_for(op)(op))
+    return read(jaxpr.outvars)
+
+
+def _literal(literal: Any, copies: int | None) -> Laid:
+    order = order_of(shape_of(literal), copies)
+    return Laid(Laid.of(literal.val).at(order), order)
+
+
+def _rule_for(op: Operation) -> Rule:
+    name = op.equation.primitive.name
+    if name in _NESTING:
+        return _NESTING[name]
+    shapes = [shape_of(atom) for atom in (*op.equation.invars, *op.equation.outvars)]
+    if any(0 in shape for shape in shapes):
+        return Operation.unchanged
+    if name in threefry.RULES:
+        return threefry.RULES[name]
+    if name in _LAYOUT and any(op.copies in shape for shape in shapes):
+        return _LAYOUT[name]
+    return Operation.unchanged
+
+
+def _stored(laid: Sequence[Laid]) -> list[Any]:
+    return [one.stored for one in laid]
+
+
+def _as_laid(stored: Sequence[Any], variables: Sequence[Any], copies: int | None) -> list[Laid]:
+    pairs = zip(stored, variables, strict=True)
+    return [Laid(array, order_of(shape_of(variable), copies)) for array, variable in pairs]
+
+
+def _call(name: str, op: Operation) -> list[Laid]:
+    return _replayed(op.params[name], op.operands, op.copies)
+
+
+def _cond(op: Operation) -> list[Laid]:
+    if op.params.keys() != {"branches"}:  # a choice by platform, whose other branches cannot run
+        return op.unchanged()
+    index, *operands = op.operands
+    branches = [
+        lambda branch=branch: _stored(_replayed(branch, operands, op.copies))
+        for branch in op.params["branches"]
+    ]
+    return _as_laid(lax.switch(index.stored, branches), op.equation.outvars, op.copies)
+
+
+def _while(op: Operation) -> list[Laid]:
+    asked, fixed = op.params["cond_nconsts"], op.params["cond_nconsts"] + op.params["body_nconsts"]
+    carried = functools.partial(_as_laid, variables=op.equation.outvars, copies=op.copies)
+
+    def goes_on(carry: list[Any]) -> Laid:
+        arguments = [*op.operands[:asked], *carried(carry)]
+        return _replayed(op.params["cond_jaxpr"], arguments, op.copies)[0]
+
+    def turn(carry: list[Any]) -> list[Any]:
+        arguments = [*op.operands[asked:fixed], *carried(carry)]
+        after = _replayed(op.params["body_jaxpr"], arguments, op.copies)
+        if not shape_of(op.params["cond_jaxpr"].jaxpr.outvars[0]):
+            return _stored(after)
+        # Under `vmap`, each copy stops by itself. The condition's axes are the leading ones.
+        flags = goes_on(carry)
+        return [
+            lax.select(
+                flags.broadcast(new.shape, sorted(flags.order), new.order).stored, new.stored, old
+            )
+            for new, old in zip(after, carry, strict=True)
+        ]
+
+    start = _stored(op.operands[fixed:])
+    return carried(lax.while_loop(lambda carry: jnp.any(goes_on(carry).stored), turn, start))
+
+
+def _scan(op: Operation) -> list[Laid]:
+    body = op.params["jaxpr"]
+    taken, given = body.jaxpr.invars, body.jaxpr.outvars
+
+    def unstacked(outside: Sequence[Any], inside: Sequence[Any]) -> int:
+        return sum(
+            shape_of(one) == shape_of(other) for one, other in zip(outside, inside, strict=True)
+        )
+
+    def by_turn(variable: Any) -> Order:
+        return (0, *(axis + 1 for axis in order_of(shape_of(variable), op.copies)))
+
+    # The operands are constants, the carry and sequences; the results the carry and sequences.
+    carried, whole = unstacked(op.equation.outvars, given), unstacked(op.equation.invars, taken)
+    fixed = whole - carried
+
+    def turn(carry: list[Any], items: list[Any]) -> tuple[list[Any], list[Any]]:
+        arguments = [*op.operands[:fixed], *_as_laid(carry + items, taken[fixed:], op.copies)]
+        results = _stored(_replayed(body, arguments, op.copies))
+        return results[:carried], results[carried:]
+
+    sequences = zip(op.operands[whole:], taken[whole:], strict=True)
+    end, stacked = lax.scan(
+        turn,
+        _stored(op.operands[fixed:whole]),
+        [sequence.at(by_turn(item)) for sequence, item in sequences],
+        **{name: op.params[name] for name in ("length", "reverse", "unroll")},
+    )
+    items = zip(stacked, given[carried:], strict=True)
+    return [
+        *_as_laid(end, given[:carried], op.copies),
+        *(Laid(sequence, by_turn(item)) for sequence, item in items),
+    ]
+
+
+_LAYOUT = axes.RULES | indexing.RULES
+_NESTING: dict[str, Rule] = {
+    "jit": functools.partial(_call, "jaxpr"),
+    "custom_jvp_call": functools.partial(_call, "call_jaxpr"),
+    "cond": _cond,
+    "while": _while,
+    "scan": _scan,
+}

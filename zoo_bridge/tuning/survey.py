@@ -1,0 +1,56 @@
+"""What a traced function does, as far as it decides which tuning pays.
+
+The decisions rest on shapes alone and never on a clock: they change how floats round, and a
+resumed run must round as the first one did.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend.core import jaxprs_in_params
+
+from zoo_bridge.tuning import axes
+
+# Fewer copies fill no vector register.
+_LANES = 8
+# With less arithmetic than this for each result, laying arrays out anew costs more than it gains.
+_LEAST_WORK = 6
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """Every operation, with those inside calls, loops and branches."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations(inner)
+
+
+def shape_of(variable: Any) -> tuple[int, ...]:
+    return tuple(getattr(variable.aval, "shape", ()))
+
+
+def size_of(variable: Any) -> int:
+    return math.prod(shape_of(variable))
+
+
+def suits_lanes(jaxpr: Any, copies: int) -> bool:
+    """Whether there is much arithmetic, and it is often on floats or mostly along short axes.
+
+    That is physics and small boards. Large boards of integers fill the lanes by themselves.
+    """
+    if copies < _LANES:
+        return False
+    work = floats = short = 0
+    for equation in equations(jaxpr):
+        if equation.primitive.name not in axes.ARITHMETIC:
+            continue
+        largest = max((*equation.invars, *equation.outvars), key=size_of)
+        if copies in (shape := shape_of(largest)):
+            size = math.prod(shape)
+            work += size
+            floats += size * jnp.issubdtype(largest.aval.dtype, jnp.floating)
+            short += size * (len(shape) == 1 or shape[-1] < _LANES)
+    results = sum(map(size_of, jaxpr.outvars))
+    return work >= _LEAST_WORK * results and (floats > 0.15 * work or short > 0.75 * work)
