@@ -68,15 +68,7 @@ class AECAdapter(PettingZooAdapter, AECEnv):
 
     def _begin_round(self, report: Report) -> None:
         """Hand out a step's results, and line up the agents who choose before the next one."""
-        outcome = report.outcome
-        self.rewards, self.terminations, self.truncations = (
-            {agent: values[self._seats[agent]] for agent in self.agents}
-            for values in (
-                self._rewards(report),
-                outcome.terminated.tolist(),
-                outcome.truncated.tolist(),
-            )
-        )
+        self.rewards, self.terminations, self.truncations = self._outcomes(report)
         self.infos = {agent: self._info(report, agent) for agent in self.agents}
         for agent, reward in self.rewards.items():
             # Not in place: a vector reward may already be in a caller's hands.

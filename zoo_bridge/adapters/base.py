@@ -7,15 +7,12 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from gymnasium import Space
-from gymnasium.spaces import Discrete
 
 from zoo_bridge.adapters.window import Window
 from zoo_bridge.core import Env
 from zoo_bridge.core.env import Statistics
 from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, UnsupportedError
 from zoo_bridge.core.node import PyTree
-from zoo_bridge.core.spaces import device_dtype, map_space, space_leaves
 from zoo_bridge.runner import Runner, saving
 
 RENDER_MODES = ("human", "rgb_array")
@@ -150,32 +147,3 @@ class Adapter:
         if self._window is not None:
             self._window.close()
         self._runner.close()
-
-
-class InSpaceDtypes:
-    """Gives arrays from the device the dtypes that their space declares, such as int64."""
-
-    def __init__(self, space: Space) -> None:
-        self._space = space
-        self._needed = any(device_dtype(leaf) != leaf.dtype for _, leaf in space_leaves(space))
-
-    def __call__(self, value: PyTree) -> PyTree:
-        return map_space(_cast, self._space, value) if self._needed else value
-
-
-def _cast(space: Any, array: np.ndarray) -> Any:
-    array = array.astype(space.dtype, copy=False)
-    return array[()] if isinstance(space, Discrete) else array
-
-
-def as_list(column: np.ndarray) -> list[Any]:
-    """An array's rows, with Python values where they are scalars."""
-    return column.tolist() if column.ndim == 1 else list(column)
-
-
-def map_infos(function: Callable[[Any], Any], infos: dict[str, Any]) -> dict[str, Any]:
-    """`function` on each array of nested infos."""
-    return {
-        key: map_infos(function, value) if isinstance(value, dict) else function(value)
-        for key, value in infos.items()
-    }

@@ -1,5 +1,7 @@
 """Gymnasium's vector API, with arrays that stay on the device."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,8 +11,9 @@ from gymnasium import Space
 from gymnasium.spaces import Dict, Tuple
 from gymnasium.vector import AutoresetMode
 
-from zoo_bridge.adapters.base import all_or_nothing, map_infos
-from zoo_bridge.adapters.vector import VectorAdapter, with_presence
+from zoo_bridge.adapters.arrays import with_presence
+from zoo_bridge.adapters.base import all_or_nothing
+from zoo_bridge.adapters.vector import VectorAdapter
 from zoo_bridge.core import Env
 from zoo_bridge.core.errors import InvalidActionError, InvalidArgumentError, import_extra
 from zoo_bridge.core.node import PyTree
@@ -44,17 +47,18 @@ class JaxVectorAdapter(VectorAdapter):
         infos = with_presence(self._infos(sight), self._everywhere(), self._own)
         if digest.any_ended:
             ended = outcome.ended
-            endings: dict[str, Any] = (
-                self._notes_from(digest.infos[0], ended) if digest.infos else {}
-            )
+            endings: dict[str, Any] = {}
+            if digest.infos:
+                slots = np.flatnonzero(self._to_host(ended))
+                endings = self._spread(self._notes(digest.infos[0], slots), slots)
             if final is not None:
                 endings = {
-                    "final_obs": self._in_space(self._slot_observation_space, final.observation),
+                    "final_obs": self._typed(final.observation),
                     "final_info": {**self._infos(final), **endings},
                 }
             marked = with_presence(endings, ended, self._own)
             infos.update(marked, **{key: endings[key] for key in endings.keys() & {"final_obs"}})
-        observation = self._in_space(self._slot_observation_space, sight.observation)
+        observation = self._typed(sight.observation)
         return observation, outcome.reward, outcome.terminated, outcome.truncated, infos
 
     def action_masks(self) -> Any:
@@ -63,7 +67,7 @@ class JaxVectorAdapter(VectorAdapter):
     def _reset(self, seed: Any, chosen: np.ndarray | None) -> tuple[Any, dict[str, Any]]:
         sight = self._handed(self._runner.reset(seed, chosen)).sight
         present = self._from_host(self._slots_of(chosen))
-        observation = self._in_space(self._slot_observation_space, sight.observation)
+        observation = self._typed(sight.observation)
         return observation, with_presence(self._infos(sight), present, self._own)
 
     def _chosen_copies(self, reset_mask: Any) -> np.ndarray:
@@ -73,13 +77,9 @@ class JaxVectorAdapter(VectorAdapter):
         infos = self._columns(sight)
         return infos if sight.mask is None else {**infos, "action_mask": sight.mask}
 
-    def _notes_from(self, info: PyTree, ended: Any) -> dict[str, np.ndarray]:
-        slots = np.flatnonzero(self._to_host(ended))
-        return self._spread(self.game.annotate(map_infos(lambda row: row[slots], info)), slots)
-
     def _everywhere(self) -> Any:
         if self._all_slots is None:
-            self._all_slots = self._from_host(np.ones(self.num_envs, bool))
+            self._all_slots = self._from_host(self._every_slot)
         return self._all_slots
 
     def _as_given(self, space: Space, actions: Any) -> PyTree:
@@ -110,8 +110,8 @@ class JaxVectorAdapter(VectorAdapter):
     def _handed(self, report: Report) -> Report:
         return report
 
-    def _in_space(self, space: Space, value: PyTree) -> PyTree:
-        return value
+    def _typing(self, space: Space) -> Callable[[PyTree], PyTree]:
+        return _as_it_is
 
     @staticmethod
     def _own(array: Any) -> Any:
@@ -153,14 +153,22 @@ class TorchVectorAdapter(JaxVectorAdapter):
     def _handed(self, report: Report) -> Report:
         return jax.tree.map(_tensor, report)
 
-    def _in_space(self, space: Space, value: PyTree) -> PyTree:
-        import torch
-
-        return map_space(lambda leaf, x: x.to(getattr(torch, leaf.dtype.name)), space, value)
+    def _typing(self, space: Space) -> Callable[[PyTree], PyTree]:
+        return functools.partial(map_space, _in_dtype, space)
 
     @staticmethod
     def _own(array: Any) -> Any:
         return array.clone()
+
+
+def _as_it_is(value: PyTree) -> PyTree:
+    return value
+
+
+def _in_dtype(space: Any, tensor: Any) -> Any:
+    import torch
+
+    return tensor.to(getattr(torch, space.dtype.name))
 
 
 def _tensor(array: jax.Array) -> Any:

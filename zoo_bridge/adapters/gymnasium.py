@@ -4,6 +4,7 @@ from typing import Any
 
 import gymnasium
 
+from zoo_bridge.adapters.arrays import as_list
 from zoo_bridge.adapters.base import all_or_nothing
 from zoo_bridge.adapters.single import SingleCopyAdapter
 from zoo_bridge.core import Env
@@ -40,7 +41,7 @@ class GymnasiumAdapter(SingleCopyAdapter, gymnasium.Env):
         report = self._play({agent: self._checked(agent, action) for agent in self._acting})
         return (
             self._observation(report, self._agent),
-            self._rewards(report)[0],
+            as_list(report.outcome.reward)[0],
             report.outcome.terminated.item(),
             report.outcome.truncated.item(),
             self._info(report, self._agent),

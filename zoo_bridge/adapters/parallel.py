@@ -31,14 +31,7 @@ class ParallelAdapter(PettingZooAdapter, ParallelEnv):
         self._require_episode()
         report = self._play(self._checked_actions(actions))
         observations, infos = self._seen(report)
-        rewards, terminated, truncated = (
-            {agent: values[self._seats[agent]] for agent in self.agents}
-            for values in (
-                self._rewards(report),
-                report.outcome.terminated.tolist(),
-                report.outcome.truncated.tolist(),
-            )
-        )
+        rewards, terminated, truncated = self._outcomes(report)
         self.agents = [agent for agent in self.agents if not terminated[agent] | truncated[agent]]
         return observations, rewards, terminated, truncated, infos
 

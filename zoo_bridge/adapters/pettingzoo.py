@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
+from zoo_bridge.adapters.arrays import as_list
 from zoo_bridge.adapters.single import SingleCopyAdapter
 from zoo_bridge.core import Env
 from zoo_bridge.runner.batch import Report
@@ -43,6 +44,12 @@ class PettingZooAdapter(SingleCopyAdapter):
         if seed is not None:
             self.np_random = np.random.default_rng(seed)
         return report
+
+    def _outcomes(self, report: Report) -> tuple[dict[str, Any], ...]:
+        """The live agents' rewards, terminations and truncations."""
+        seats = self._seats
+        columns = map(as_list, report.outcome[:3])
+        return tuple({agent: column[seats[agent]] for agent in self.agents} for column in columns)
 
     def _notes(self, report: Report) -> dict[str, Any]:
         return {} if self._numeric_infos else super()._notes(report)

@@ -15,8 +15,9 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecMonitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices
 
-from zoo_bridge.adapters.base import all_or_nothing, as_list
-from zoo_bridge.adapters.slots import SlotAdapter, rows
+from zoo_bridge.adapters.arrays import as_list, rows
+from zoo_bridge.adapters.base import all_or_nothing
+from zoo_bridge.adapters.slots import SlotAdapter
 from zoo_bridge.core import Env, TimeStep, Wrapper, learnable
 from zoo_bridge.core.env import Actions, State
 from zoo_bridge.core.errors import IncompatibleError, ResetNeededError, UnsupportedError
@@ -167,7 +168,7 @@ class SB3Adapter(SlotAdapter, VecEnv):
             endings = {
                 "terminal_observation": rows(self._typed(final.observation), slots),
                 "TimeLimit.truncated": outcome.truncated[slots].tolist(),
-                **{key: as_list(note) for key, note in self._notes(final, slots).items()},
+                **{key: as_list(note) for key, note in self._notes(final.info, slots).items()},
             }
             if outcome.totals is not None:
                 endings["episode"] = self._episodes(*(total[slots] for total in outcome.totals))

@@ -11,7 +11,8 @@ from gymnasium.spaces import MultiDiscrete
 from gymnasium.vector import AutoresetMode
 
 from zoo_bridge.adapters.actions import ActionReader
-from zoo_bridge.adapters.base import Adapter, InSpaceDtypes, as_list, map_infos
+from zoo_bridge.adapters.arrays import InSpaceDtypes, as_list, map_infos
+from zoo_bridge.adapters.base import Adapter
 from zoo_bridge.core import Env
 from zoo_bridge.core.errors import ResetNeededError, unknown_id, whole_number
 from zoo_bridge.core.masks import split_mask
@@ -88,10 +89,6 @@ class SingleCopyAdapter(Adapter):
 
     def _observation(self, report: Report, agent: str) -> PyTree:
         return self._typed[agent](report.sight.observation[agent])
-
-    def _rewards(self, report: Report) -> list[Any]:
-        reward = report.outcome.reward
-        return reward.tolist() if reward.ndim == 1 else list(reward)
 
     def _info(self, report: Report, agent: str) -> dict[str, Any]:
         sight, seat = report.sight, self._seats[agent]

@@ -1,6 +1,7 @@
 """Many copies of a game, one slot for each agent: the part that the two vector APIs share."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,8 @@ from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 
 from zoo_bridge.adapters.actions import ActionReader
-from zoo_bridge.adapters.base import Adapter, InSpaceDtypes, map_infos
+from zoo_bridge.adapters.arrays import InSpaceDtypes, map_infos
+from zoo_bridge.adapters.base import Adapter
 from zoo_bridge.core import Env
 from zoo_bridge.core.errors import UnsupportedError
 from zoo_bridge.core.masks import blanket_mask
@@ -44,10 +46,11 @@ class SlotAdapter(Adapter):
         self.num_envs = self.num_copies * len(self.agents)
         self._slot_observation_space = copy.deepcopy(env.observation_space(self.agents[0]))
         self._slot_action_space = copy.deepcopy(env.action_space(self.agents[0]))
-        self._typed = InSpaceDtypes(self._slot_observation_space)
+        self._typed = self._typing(self._slot_observation_space)
         self._reader = ActionReader(self._slot_action_space, "The action", (self.num_envs,))
         if env.state_space is not None:
             self.state_space = env.state_space
+            self._typed_state = self._typing(env.state_space)
 
     @property
     def devices(self) -> tuple[Any, ...]:
@@ -75,25 +78,15 @@ class SlotAdapter(Adapter):
         """The infos, as arrays over the slots."""
         columns = {**self._shown(sight.info), **sight.agent_info, "active": sight.active}
         if sight.global_state is not None:
-            columns["global_state"] = self._in_space(self.state_space, sight.global_state)
+            columns["global_state"] = self._typed_state(sight.global_state)
         return columns
 
-    def _in_space(self, space: Space, value: PyTree) -> PyTree:
-        return InSpaceDtypes(space)(value)
+    def _typing(self, space: Space) -> Callable[[PyTree], PyTree]:
+        return InSpaceDtypes(space)
 
-    def _notes(self, last: Sight, slots: np.ndarray) -> dict[str, np.ndarray]:
+    def _notes(self, info: dict[str, Any], slots: np.ndarray) -> dict[str, np.ndarray]:
         """The infos that only the finished `slots` have."""
-        return self.game.annotate(map_infos(lambda column: column[slots], last.info))
+        return self.game.annotate(map_infos(lambda column: column[slots], info))
 
     def _slot_frames(self) -> list[np.ndarray]:
         return [frame for frame in self._frames(self.num_copies) for _ in self.agents]
-
-
-def rows(tree: Any, slots: np.ndarray) -> list[Any]:
-    """One value for each of `slots`, from arrays over all slots, alone or in dicts and tuples."""
-    if isinstance(tree, dict):
-        values = zip(*(rows(part, slots) for part in tree.values()), strict=True)
-        return [dict(zip(tree, row, strict=True)) for row in values] or [{} for _ in slots]
-    if isinstance(tree, tuple):
-        return list(zip(*(rows(part, slots) for part in tree), strict=True))
-    return list(tree[slots])

@@ -1,6 +1,5 @@
 """Gymnasium's vector API."""
 
-from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
@@ -8,8 +7,9 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from zoo_bridge.adapters.arrays import rows, with_presence
 from zoo_bridge.adapters.base import all_or_nothing
-from zoo_bridge.adapters.slots import SlotAdapter, rows
+from zoo_bridge.adapters.slots import SlotAdapter
 from zoo_bridge.core import Env
 from zoo_bridge.core.errors import InvalidArgumentError, ResetNeededError
 from zoo_bridge.runner.placement import Devices
@@ -42,6 +42,7 @@ class VectorAdapter(SlotAdapter, VectorEnv):
             devices=devices,
         )
         self.autoreset_mode = self.metadata["autoreset_mode"] = mode
+        self._every_slot = np.ones(self.num_envs, bool)
         self.single_observation_space = self._slot_observation_space
         self.single_action_space = self._slot_action_space
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
@@ -91,14 +92,15 @@ class VectorAdapter(SlotAdapter, VectorEnv):
         return checked
 
     def _slots_of(self, copies: np.ndarray | None) -> np.ndarray:
-        return np.ones(self.num_envs, bool) if copies is None else copies.repeat(len(self.agents))
+        return self._every_slot if copies is None else copies.repeat(len(self.agents))
 
     def _spread(self, notes: dict[str, np.ndarray], slots: np.ndarray) -> dict[str, np.ndarray]:
         """Columns over all slots, from those over some."""
         spread = {}
         for key, column in notes.items():
             shape = (self.num_envs, *column.shape[1:])
-            spread[key] = np.full(shape, None if column.dtype == object else 0, column.dtype)
+            blank = np.empty if column.dtype == object else np.zeros  # None, or 0
+            spread[key] = blank(shape, column.dtype)
             spread[key][slots] = column
         return spread
 
@@ -110,7 +112,7 @@ class VectorAdapter(SlotAdapter, VectorEnv):
 
     def _ending_infos(self, sight: Sight, final: Sight | None, done: np.ndarray) -> dict[str, Any]:
         slots = np.flatnonzero(done)
-        notes = self._spread(self._notes(final or sight, slots), slots)
+        notes = self._spread(self._notes((final or sight).info, slots), slots)
         if final is None:
             return notes
         final_obs = np.full(self.num_envs, None, object)
@@ -149,14 +151,3 @@ def _autoreset_mode(mode: AutoresetMode | str) -> AutoresetMode:
             f"autoreset_mode must be a gymnasium.vector.AutoresetMode or one of "
             f"{[known.value for known in AutoresetMode]}, not {mode!r}."
         ) from None
-
-
-def with_presence(
-    infos: dict[str, Any], present: Any, own: Callable[[Any], Any] = np.ndarray.copy
-) -> dict[str, Any]:
-    """Gymnasium's layout: beside each key, `_key` marks the slots that have it."""
-    marked = {}
-    for key, value in infos.items():
-        marked[key] = with_presence(value, present, own) if isinstance(value, dict) else value
-        marked[f"_{key}"] = own(present)
-    return marked

@@ -16,7 +16,8 @@ from zoo_bridge.core.node import PyTree
 from zoo_bridge.league.contest import Contest
 from zoo_bridge.policies import Policy
 from zoo_bridge.runner.seeding import key_at, stream
-from zoo_bridge.selfplay.sides import Role, TeamsLike, agent_rows, checked_teams, unstacked
+from zoo_bridge.selfplay.role import Role, unstacked
+from zoo_bridge.selfplay.sides import TeamsLike, agent_rows, checked_teams
 from zoo_bridge.suites.registry import as_env
 
 

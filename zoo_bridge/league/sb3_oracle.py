@@ -19,7 +19,7 @@ from zoo_bridge.league.learning import for_training, torch_threads
 from zoo_bridge.league.task import ResponseTask, fill
 from zoo_bridge.policies import HostPolicy, Policy, from_sb3
 from zoo_bridge.selfplay.population import Population
-from zoo_bridge.selfplay.sides import first_shapes
+from zoo_bridge.selfplay.role import first_shapes
 
 # SB3's own defaults are for one environment. These suit many copies of a small game.
 _PPO_OPTIONS = {"n_steps": 16, "batch_size": 512, "n_epochs": 4, "learning_rate": 3e-3}

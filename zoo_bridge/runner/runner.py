@@ -1,7 +1,7 @@
 """Owns a batch of running games: one compiled call and one trip to the host for each step."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
 import jax
@@ -9,7 +9,6 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from zoo_bridge.core import Env
-from zoo_bridge.core.batching import over_copies
 from zoo_bridge.core.env import State, Statistics
 from zoo_bridge.core.errors import (
     ClosedError,
@@ -22,26 +21,14 @@ from zoo_bridge.core.errors import (
 from zoo_bridge.core.forking import require_own_jax
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.runner import saving
-from zoo_bridge.runner.batch import Copy, Report
+from zoo_bridge.runner.batch import Report
+from zoo_bridge.runner.moment import Moment
 from zoo_bridge.runner.placement import Devices, Placement
-from zoo_bridge.runner.program import Actor, Buffers, Digest, Layout, Program
+from zoo_bridge.runner.program import Actor, Digest, Layout
 from zoo_bridge.runner.seeding import Seeding, seeds_per_copy, stream
 from zoo_bridge.runner.views import View
 
 MAX_COPIES = 2**22
-
-
-class _Moment(NamedTuple):
-    """Everything that changes, replaced as a whole so that an interruption cannot split it."""
-
-    env: Env
-    data: Buffers
-    program: Program
-    state: Any = None  # buffers, once the games run
-    report: Any = None
-
-    def advanced(self, buffers: tuple[Buffers, Buffers]) -> "_Moment":
-        return _Moment(self.env, self.data, self.program, *buffers)
 
 
 class Runner:
@@ -66,7 +53,7 @@ class Runner:
         )
         self._seeding = Seeding()
         self._closed = False
-        self._moment = self._unstarted(env.plain())
+        self._moment = Moment.unstarted(env.plain(), self._layout)
 
     @property
     def env(self) -> Env:
@@ -83,17 +70,15 @@ class Runner:
             chosen = np.ones(self.copies, bool)
         elif not chosen.all():
             self._running("A reset of some copies")
-        moment = self._followed(self._open())
-        _, data, program, state, report = moment
+        moment = self._open().followed()
         given = np.array([one is not None for one in seeds]) & chosen
         seeding = self._seeding
         seeded = given | (chosen & seeding.needs_entropy)
         streams = np.zeros((self.copies, 2), np.uint32)
         for copy in np.flatnonzero(seeded):
             streams[copy] = stream(seeds[copy])
-        afresh = np.bool_(state is None or given.all())
-        if state is None:
-            state, report = self._split(saving.zeros([program.state.shapes, program.report.shapes]))
+        afresh = np.bool_(moment.state is None or given.all())
+        _, data, program, state, report = moment.blank() if moment.state is None else moment
         with _carrying_arguments():
             buffers = program.reset(data, state, report, (streams, seeded, chosen), afresh)
         moment = moment.advanced(buffers)
@@ -107,7 +92,7 @@ class Runner:
 
     def step(self, actions: PyTree) -> Report:
         """Step every copy. `actions` are checked NumPy arrays, laid out as the view has them."""
-        moment = self._followed(self._running("step"))
+        moment = self._running("step").followed()
         packed = moment.program.actions.pack_on_host(actions)
         with _carrying_arguments():
             buffers = moment.program.step(moment.data, moment.state, packed)
@@ -118,9 +103,9 @@ class Runner:
 
         If the digest says `refused`, nothing has changed.
         """
-        moment = self._followed(self._running("step"))
-        step = moment.program.step_on_device
-        buffers, report, digest = step(moment.data, moment.state, self._split(actions))
+        moment = self._running("step").followed()
+        actions = jax.device_put(actions, self._layout.placement.split)
+        buffers, report, digest = moment.program.step_on_device(moment.data, moment.state, actions)
         digest = jax.device_get(digest)
         if not digest.refused:
             self._commit(moment.advanced(buffers), digest.infos)
@@ -133,9 +118,10 @@ class Runner:
 
         If `check(records)` raises, nothing has changed.
         """
-        moment = self._followed(self._running("A rollout"))
+        moment = self._running("A rollout").followed()
+        shared = jax.device_put((actor, seed), self._layout.placement.shared)
         buffers, history = moment.program.rollout(
-            steps, moment.data, moment.state, moment.report, *self._shared((actor, seed))
+            steps, moment.data, moment.state, moment.report, *shared
         )
         records, reports = jax.tree.map(np.array, jax.device_get(history))
         check(records)
@@ -153,8 +139,7 @@ class Runner:
 
     def game_states(self, purpose: str) -> State:
         """The games' states, with a leading axis of copies."""
-        moment = self._running(purpose)
-        return jax.device_put(moment.program.unpack(moment.state).game, self.devices[0])
+        return self._running(purpose).on_one_device().game
 
     def global_state(self) -> PyTree:
         moment = self._running("state")
@@ -179,31 +164,25 @@ class Runner:
         statistics = current if statistics is None else statistics
         for name in statistics.keys() - current.keys():
             raise unknown_id("statistic", name, current)
-        moment = self._moved(self._open(), self.env.with_statistics(statistics, frozen))
-        if moment.state is not None:
-            copies = jax.device_put(moment.program.unpack(moment.state), self.devices[0])
-            load = over_copies(lambda game: moment.env.load_statistics(game, statistics))
-            state = moment.program.pack(self._split(copies._replace(game=load(copies.game))))
-            moment = moment._replace(state=state)
-        self._moment = moment
+        self._moment = self._open().with_statistics(statistics, frozen)
 
     def change_env(self, change: Callable[[Env], Env]) -> None:
         """Carry the running games on in `change(env)`."""
-        moment = self._followed(self._open())
-        self._moment = self._moved(moment, change(moment.env))
+        moment = self._open().followed()
+        self._moment = moment.moved(change(moment.env))
 
     def saved(self) -> dict[str, Any]:
         """All that a runner built like this one needs to go on from here."""
         moment = self._running("get_state")
         return {
-            **_arrays_of(moment),
+            **moment.arrays(),
             "made_for": self._description(),
-            "settings": moment.env._settings(_on_host(moment).game),
+            "settings": moment.env._settings(moment.on_host().game),
             "seeding": self._seeding._asdict(),
         }
 
     def restore(self, saved: Mapping[str, Any]) -> None:
-        moment = self._followed(self._open())
+        moment = self._open().followed()
         for name, own in self._description().items():
             if saved["made_for"][name] != own:
                 raise IncompatibleError(
@@ -213,71 +192,36 @@ class Runner:
         copies = saving.in_containers(moment.program.state.template, saved["copies"])
         env, games = moment.env._with_settings(saved["settings"], copies.game)
         arrays = {**saved, "copies": saving.as_dicts(copies._replace(game=games))}
-        self._moment = self._resumed(env, arrays, moment.program)
+        self._moment = Moment.unstarted(env, self._layout, moment.program).holding(arrays)
         self._seeding = Seeding(**saved["seeding"])
 
     def close(self) -> None:
         """Refuse further play. Statistics stay readable, for snapshots of a finished run."""
         self._closed = True
 
-    def _open(self) -> _Moment:
+    def _open(self) -> Moment:
         require_own_jax()
         if self._closed:
             raise ClosedError("This environment is closed. Make a new one.")
         return self._moment
 
-    def _running(self, purpose: str) -> _Moment:
+    def _running(self, purpose: str) -> Moment:
         moment = self._open()
         if moment.state is None:
             raise ResetNeededError(f"{purpose} needs a running game. Call reset() first.")
         return moment
 
-    def _fetched(self, moment: _Moment) -> Report:
+    def _fetched(self, moment: Moment) -> Report:
         report: Report = moment.program.report.fetch(moment.report)
         self._commit(moment, [sight.info for sight in report.sights])
         return report
 
-    def _commit(self, moment: _Moment, infos: Iterable[PyTree]) -> None:
+    def _commit(self, moment: Moment, infos: Iterable[PyTree]) -> None:
         for info in infos:
             if (fault := moment.env.fault(info)) is not None:
                 raise fault
         self._moment = moment
         self._seeding = self._seeding.after_play()
-
-    def _split(self, tree: PyTree) -> PyTree:
-        return jax.device_put(tree, self._layout.placement.split)
-
-    def _shared(self, tree: PyTree) -> PyTree:
-        return jax.device_put(tree, self._layout.placement.shared)
-
-    def _unstarted(self, env: Env, program: Program | None = None) -> _Moment:
-        if program is None or not program.runs(env):
-            program = Program.of(env, self._layout)
-        return _Moment(env, self._shared(jax.tree.leaves(env)), program)
-
-    def _resumed(self, env: Env, arrays: Mapping[str, Any], program: Program | None) -> _Moment:
-        moment = self._unstarted(env, program)
-        state, report = (
-            packing.pack_on_host(saving.fitted(packing.template, saving.as_dicts(arrays[name])))
-            for name, packing in (
-                ("copies", moment.program.state),
-                ("report", moment.program.report),
-            )
-        )
-        return moment.advanced(self._split((state, report)))
-
-    def _followed(self, moment: _Moment) -> _Moment:
-        if not moment.env.outdated:
-            return moment
-        games = None if moment.state is None else _on_host(moment).game
-        return self._moved(moment, moment.env.refreshed(games))
-
-    def _moved(self, moment: _Moment, env: Env) -> _Moment:
-        moved = self._unstarted(env, moment.program)
-        if moment.state is None or moved.program.state.fits(moment.program.state):
-            return moved.advanced((moment.state, moment.report))
-        # A new kind of opponent may bring a new kind of memory, which no running game uses yet.
-        return self._resumed(env, _arrays_of(moment), moved.program)
 
     def _description(self) -> dict[str, Any]:
         return {
@@ -294,7 +238,7 @@ class Runner:
             layout=(view, copies, mode, len(placement.devices), placement.handed_out),
             # Suites keep lambdas in their environments, which the standard pickler refuses.
             env=cloudpickle.dumps(moment.env),
-            arrays=None if moment.state is None else _arrays_of(moment),
+            arrays=None if moment.state is None else moment.arrays(),
             seeding=self._seeding._asdict(),
             closed=self._closed,
         )
@@ -305,21 +249,10 @@ class Runner:
         view, self.copies, mode, *devices = saved["layout"]
         self._layout = Layout(view, self.copies, mode, Placement.up_to(self.copies, *devices))
         self._seeding, self._closed = Seeding(**saved["seeding"]).of_clone(), saved["closed"]
-        env, arrays = cloudpickle.loads(saved["env"]), saved["arrays"]
-        self._moment = self._unstarted(env) if arrays is None else self._resumed(env, arrays, None)
+        moment = Moment.unstarted(cloudpickle.loads(saved["env"]), self._layout)
+        self._moment = moment if saved["arrays"] is None else moment.holding(saved["arrays"])
 
 
 def _carrying_arguments() -> Any:
     """A call takes its NumPy arguments along, several times faster than `device_put` would."""
     return jax.transfer_guard_host_to_device("allow")
-
-
-def _on_host(moment: _Moment) -> Copy:
-    """The copies' states. Large arrays stay on the device until they are read."""
-    words, *loose = moment.state
-    return moment.program.state.unpack([np.asarray(words), *loose])
-
-
-def _arrays_of(moment: _Moment) -> dict[str, Any]:
-    report = moment.program.report.view(moment.report)
-    return {"copies": saving.as_dicts(_on_host(moment)), "report": saving.as_dicts(report)}

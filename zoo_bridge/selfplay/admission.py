@@ -12,7 +12,7 @@ from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError
 from zoo_bridge.policies import HostPolicy
 from zoo_bridge.policies.simple import is_key, own_copy
 from zoo_bridge.selfplay.entry import Entry
-from zoo_bridge.selfplay.sides import Role
+from zoo_bridge.selfplay.role import Role
 from zoo_bridge.selfplay.snapshots import frozen_policy
 
 

@@ -21,7 +21,7 @@ from zoo_bridge.selfplay.groups import (
     Question,
     doubled_until,
 )
-from zoo_bridge.selfplay.sides import Role
+from zoo_bridge.selfplay.role import Role
 
 _NOBODY = np.iinfo(np.int32).max
 

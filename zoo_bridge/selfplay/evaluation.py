@@ -13,16 +13,10 @@ from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, whol
 from zoo_bridge.core.wrapper import layers
 from zoo_bridge.policies import NormalizedPolicy, Policy
 from zoo_bridge.selfplay.matches import play_matches
+from zoo_bridge.selfplay.outcome import OutcomeRule, checked_rule, compare_returns
 from zoo_bridge.selfplay.population import Population
 from zoo_bridge.selfplay.seating import Seating
-from zoo_bridge.selfplay.sides import (
-    OutcomeRule,
-    TeamsLike,
-    checked_rule,
-    compare_returns,
-    opposing_teams,
-    require_bare,
-)
+from zoo_bridge.selfplay.sides import TeamsLike, opposing_teams, require_bare
 from zoo_bridge.selfplay.snapshots import frozen_policy
 from zoo_bridge.selfplay.store.records import PolicySource
 from zoo_bridge.suites.registry import as_env

@@ -6,7 +6,7 @@ from zoo_bridge.core.node import HostOnly, Node
 from zoo_bridge.selfplay.bank import Bank
 from zoo_bridge.selfplay.entry import Entry
 from zoo_bridge.selfplay.population import Population
-from zoo_bridge.selfplay.sides import Role
+from zoo_bridge.selfplay.role import Role
 
 
 class _History:

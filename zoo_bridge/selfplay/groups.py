@@ -15,7 +15,7 @@ from zoo_bridge.core.spaces import bounds, map_space, placeholder
 from zoo_bridge.policies import NetworkPolicy, Policy
 from zoo_bridge.selfplay.entry import Entry
 from zoo_bridge.selfplay.grouping import grouped, take
-from zoo_bridge.selfplay.sides import Role
+from zoo_bridge.selfplay.role import Role
 
 # A group starts with room for this much, so that a growing pool seldom compiles again.
 _FIRST_BYTES = 2**24

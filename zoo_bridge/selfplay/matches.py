@@ -23,16 +23,9 @@ from zoo_bridge.runner.seeding import key_at, stream
 from zoo_bridge.selfplay.bank import Bank
 from zoo_bridge.selfplay.entry import Entry
 from zoo_bridge.selfplay.groups import Question, doubled_until
-from zoo_bridge.selfplay.sides import (
-    Role,
-    TeamsLike,
-    agent_rows,
-    checked_teams,
-    first_shapes,
-    require_bare,
-    side_returns,
-    unstacked,
-)
+from zoo_bridge.selfplay.outcome import side_returns
+from zoo_bridge.selfplay.role import Role, first_shapes, unstacked
+from zoo_bridge.selfplay.sides import TeamsLike, agent_rows, checked_teams, require_bare
 from zoo_bridge.selfplay.snapshots import frozen_policy
 from zoo_bridge.tuning import tuned_jit
 

@@ -20,19 +20,12 @@ from zoo_bridge.core.errors import (
 )
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.wrapper import layers
+from zoo_bridge.selfplay.outcome import OutcomeRule, checked_rule, compare_returns, side_returns
 from zoo_bridge.selfplay.population import Population
+from zoo_bridge.selfplay.role import first_shapes, unstacked
 from zoo_bridge.selfplay.roster import Roster
 from zoo_bridge.selfplay.seating import Seating
-from zoo_bridge.selfplay.sides import (
-    OutcomeRule,
-    TeamsLike,
-    checked_rule,
-    compare_returns,
-    first_shapes,
-    require_bare,
-    side_returns,
-    unstacked,
-)
+from zoo_bridge.selfplay.sides import TeamsLike, require_bare
 from zoo_bridge.selfplay.store.records import PolicySource
 from zoo_bridge.selfplay.table import MOST_DEALS, Fault, Match, Table
 from zoo_bridge.suites.registry import as_env

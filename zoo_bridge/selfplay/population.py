@@ -14,6 +14,7 @@ from zoo_bridge.policies import Policy
 from zoo_bridge.selfplay.admission import Admission
 from zoo_bridge.selfplay.entry import Entry
 from zoo_bridge.selfplay.mixtures import mixture_of, unregister
+from zoo_bridge.selfplay.role import Role, first_shapes
 from zoo_bridge.selfplay.saving import (
     note_folder,
     policy_for_spec,
@@ -23,7 +24,7 @@ from zoo_bridge.selfplay.saving import (
     storable_meta_data,
     storable_tags,
 )
-from zoo_bridge.selfplay.sides import Role, TeamsLike, checked_teams, first_shapes
+from zoo_bridge.selfplay.sides import TeamsLike, checked_teams
 from zoo_bridge.selfplay.spec import StrategySpec, validate_meta_data
 from zoo_bridge.selfplay.store import MAX_POLICIES, StoredEntry, StoredPool, read_pool, write_pool
 from zoo_bridge.selfplay.store.records import PolicySource

@@ -12,7 +12,7 @@ from gymnasium import Space
 from zoo_bridge.core import Env
 from zoo_bridge.core.errors import InvalidArgumentError
 from zoo_bridge.policies import RandomPolicy
-from zoo_bridge.selfplay.sides import Role, first_shapes
+from zoo_bridge.selfplay.role import Role, first_shapes
 from zoo_bridge.selfplay.spec import StrategySpec
 from zoo_bridge.selfplay.store import StoredPool
 from zoo_bridge.selfplay.store.documents import encode_document

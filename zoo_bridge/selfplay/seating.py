@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from zoo_bridge.core import Env, TimeStep
 from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError
 from zoo_bridge.selfplay.population import Population
-from zoo_bridge.selfplay.sides import Role, TeamsLike, first_shapes, opposing_teams, side_index
+from zoo_bridge.selfplay.role import Role, first_shapes
+from zoo_bridge.selfplay.sides import TeamsLike, opposing_teams, side_index
 from zoo_bridge.selfplay.store.records import PolicySource
 
 

@@ -1,31 +1,20 @@
-"""Who opposes whom, what a side's policy must fit, and who won."""
+"""Who opposes whom."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from gymnasium import Space
-from jax import Array
 
-from zoo_bridge.core import Env, TimeStep
+from zoo_bridge.core import Env
 from zoo_bridge.core.errors import (
     IncompatibleError,
     InvalidArgumentError,
-    ZooBridgeError,
     unknown_id,
 )
-from zoo_bridge.core.masks import component_sizes, flat_mask
-from zoo_bridge.core.node import PyTree
-from zoo_bridge.core.spaces import device_dtype, map_space, placeholder
 from zoo_bridge.core.wrapper import layers
-from zoo_bridge.policies import HostPolicy, Policy
 from zoo_bridge.policies.sb3.training import has_opponents
 
 Teams = Mapping[str, tuple[str, ...]]
 TeamsLike = Mapping[str, Iterable[str]] | Sequence[Iterable[str]]
-OutcomeRule = Callable[[Array, Array], Array]
 
 
 def checked_teams(game: Env, teams: TeamsLike | None) -> dict[str, tuple[str, ...]]:
@@ -66,129 +55,12 @@ def side_index(teams: Teams, side: str) -> int:
     return list(teams).index(side)
 
 
-def first_shapes(game: Env) -> tuple[PyTree, TimeStep]:
-    """The shapes of what `reset` returns, without running it."""
-    return jax.eval_shape(lambda game: game.reset(jax.random.key(0)), game.plain())
-
-
-class Role(NamedTuple):
-    """What one policy is given and must return."""
-
-    observation_space: Space
-    action_space: Space
-    masked: bool
-
-    @classmethod
-    def of(cls, game: Env, agents: Sequence[str], first: TimeStep, remedy: str) -> "Role":
-        """The role that `agents` share. `remedy` says what to do if they are unequal."""
-        spaces = {a: (game.observation_space(a), game.action_space(a)) for a in agents}
-        if any(pair != spaces[agents[0]] for pair in spaces.values()):
-            raise IncompatibleError(
-                f"One policy cannot play agents of {game.name} with unequal spaces: {spaces}. "
-                f"{remedy}, or wrap the game in wrappers.PadSpaces."
-            )
-        return cls(*spaces[agents[0]], any(agent in first.action_mask for agent in agents))
-
-    def seen_by(self, agents: Sequence[str], timestep: TimeStep) -> tuple[PyTree, Array | None]:
-        """The agents' observations and masks, stacked."""
-        observations = [timestep.observation[agent] for agent in agents]
-        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *observations)
-        if not self.masked:
-            return stacked, None
-        masks = (timestep.action_mask.get(agent, self._anything()) for agent in agents)
-        return stacked, jnp.stack([flat_mask(self.action_space, mask) for mask in masks])
-
-    def require_spaces(
-        self, observation_space: Space, action_space: Space, origin: str | None, where: str
-    ) -> None:
-        """Refuse a pool that was made for other spaces, in the game `origin`."""
-        if (observation_space, action_space) != self[:2]:
-            raise IncompatibleError(
-                f"The pool was made for {origin}, with observations {observation_space} and "
-                f"actions {action_space}, but {where} has observations {self.observation_space} "
-                f"and actions {self.action_space}. Use a pool made for that side of the game, "
-                "with the same wrappers."
-            )
-
-    def require_fit(self, policy_id: str, policy: Policy) -> None:
-        """Trace one decision, so that a misfit is named now and not in the middle of a step."""
-        if isinstance(policy, HostPolicy):
-            return
-
-        def decide(policy: Policy) -> None:
-            mask = self._anything() if self.masked else None
-            observation = jax.tree.map(jnp.asarray, placeholder(self.observation_space))
-            memory = policy.initial_memory()
-            remembered, action = policy.step(memory, observation, mask, jax.random.key(0))
-            self.shaped(action)
-            if jax.tree.map(jnp.shape, remembered) != jax.tree.map(jnp.shape, memory):
-                raise ValueError("the memory that it returns is shaped unlike its initial one")
-
-        try:
-            jax.eval_shape(decide, policy)
-        except ZooBridgeError:
-            raise
-        except Exception as error:
-            raise IncompatibleError(
-                f"The policy {policy_id!r} cannot turn an observation from "
-                f"{self.observation_space} into an action from {self.action_space} under jit "
-                f"({type(error).__name__}: {error}). For plain Python code, use HostPolicy."
-            ) from error
-
-    def shaped(self, action: PyTree) -> PyTree:
-        """One action in its space's shape. Its dtype stays, so that bad values can be found."""
-        return map_space(
-            lambda leaf, value: jnp.asarray(value).reshape(leaf.shape), self.action_space, action
-        )
-
-    def typed(self, actions: PyTree) -> PyTree:
-        return map_space(
-            lambda leaf, value: value.astype(device_dtype(leaf)), self.action_space, actions
-        )
-
-    def _anything(self) -> Array:
-        return jnp.ones(sum(component_sizes(self.action_space)), bool)
-
-
-def unstacked(agents: Sequence[str], stacked: PyTree) -> dict[str, PyTree]:
-    """A tree with a leading axis of `agents`, by agent."""
-    return {
-        agent: jax.tree.map(lambda leaf, row=row: leaf[row], stacked)
-        for row, agent in enumerate(agents)
-    }
-
-
 def agent_rows(game: Env, agents: Sequence[str]) -> np.ndarray:
     """Where `agents` stand on the game's A axis."""
     return np.array([game.agents.index(agent) for agent in agents])
-
-
-def side_returns(game: Env, teams: Teams, returns: Array) -> Array:
-    """Each side's mean of its agents' returns."""
-    return jnp.stack([returns[agent_rows(game, side)].mean() for side in teams.values()])
-
-
-def checked_rule(rule: OutcomeRule, sides: int) -> OutcomeRule:
-    """`rule`, if it turns the returns of so many sides into one number."""
-    expected = "outcome must be a JAX function of (returns, seat) that gives one number"
-    returns, seat = jax.ShapeDtypeStruct((sides,), np.float32), jax.ShapeDtypeStruct((), np.int32)
-    try:
-        result = jax.eval_shape(lambda *given: jnp.asarray(rule(*given)), returns, seat)
-    except Exception as error:
-        raise InvalidArgumentError(f"{expected}, but {rule!r} fails: {error}") from error
-    if result.shape:
-        raise InvalidArgumentError(f"{expected}, but {rule!r} gives the shape {result.shape}.")
-    return rule
 
 
 def require_bare(game: Env, remedy: str) -> None:
     """Refuse a stack that has opponents of its own."""
     if any(map(has_opponents, layers(game))):
         raise IncompatibleError(f"{game!r} already has opponents. {remedy}.")
-
-
-def compare_returns(returns: Array, seat: Array) -> Array:
-    """The default outcome: 1, 0 or -1 as the seat's return beats the best other side's."""
-    own = returns[seat]
-    best_other = jnp.where(jnp.arange(len(returns)) == seat, -jnp.inf, returns).max()
-    return jnp.where(jnp.isclose(own, best_other, rtol=1e-6, atol=0), 0, jnp.sign(own - best_other))

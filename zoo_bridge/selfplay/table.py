@@ -16,9 +16,11 @@ from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import placeholder
 from zoo_bridge.selfplay.bank import Bank
 from zoo_bridge.selfplay.groups import Question
+from zoo_bridge.selfplay.outcome import OutcomeRule, side_returns
 from zoo_bridge.selfplay.pins import UNPINNED
+from zoo_bridge.selfplay.role import Role, unstacked
 from zoo_bridge.selfplay.seating import Seating
-from zoo_bridge.selfplay.sides import OutcomeRule, Role, agent_rows, side_returns, unstacked
+from zoo_bridge.selfplay.sides import agent_rows
 
 MOST_DEALS = 64
 

@@ -17,7 +17,7 @@ from zoo_bridge.league.identity import derived_seed
 from zoo_bridge.league.learning import for_training
 from zoo_bridge.selfplay import OpponentWrapper, Population
 from zoo_bridge.selfplay.callback import SelfPlayCallback
-from zoo_bridge.selfplay.sides import first_shapes
+from zoo_bridge.selfplay.role import first_shapes
 from zoo_bridge.selfplay.store.files import write_atomically
 from zoo_bridge.training.run import LATEST, Run
 from zoo_bridge.wrappers import load_statistics, save_statistics

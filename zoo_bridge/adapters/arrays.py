@@ -1,0 +1,61 @@
+"""Arrays from the device, in the forms that consumers expect."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Discrete
+
+from zoo_bridge.core.node import PyTree
+from zoo_bridge.core.spaces import device_dtype, map_space, space_leaves
+
+
+class InSpaceDtypes:
+    """Gives arrays from the device the dtypes that their space declares, such as int64."""
+
+    def __init__(self, space: Space) -> None:
+        self._space = space
+        self._needed = any(device_dtype(leaf) != leaf.dtype for _, leaf in space_leaves(space))
+
+    def __call__(self, value: PyTree) -> PyTree:
+        return map_space(_cast, self._space, value) if self._needed else value
+
+
+def _cast(space: Any, array: np.ndarray) -> Any:
+    array = array.astype(space.dtype, copy=False)
+    return array[()] if isinstance(space, Discrete) else array
+
+
+def as_list(column: np.ndarray) -> list[Any]:
+    """An array's rows, with Python values where they are scalars."""
+    return column.tolist() if column.ndim == 1 else list(column)
+
+
+def map_infos(function: Callable[[Any], Any], infos: dict[str, Any]) -> dict[str, Any]:
+    """`function` on each array of nested infos."""
+    return {
+        key: map_infos(function, value) if isinstance(value, dict) else function(value)
+        for key, value in infos.items()
+    }
+
+
+def rows(tree: Any, slots: np.ndarray) -> list[Any]:
+    """One value for each of `slots`, from arrays over all slots, alone or in dicts and tuples."""
+    if isinstance(tree, dict):
+        values = zip(*(rows(part, slots) for part in tree.values()), strict=True)
+        return [dict(zip(tree, row, strict=True)) for row in values] or [{} for _ in slots]
+    if isinstance(tree, tuple):
+        return list(zip(*(rows(part, slots) for part in tree), strict=True))
+    return list(tree[slots])
+
+
+def with_presence(
+    infos: dict[str, Any], present: Any, own: Callable[[Any], Any] = np.ndarray.copy
+) -> dict[str, Any]:
+    """Gymnasium's layout: beside each key, `_key` marks the slots that have it."""
+    marked = {}
+    for key, value in infos.items():
+        marked[key] = with_presence(value, present, own) if isinstance(value, dict) else value
+        marked[f"_{key}"] = own(present)
+    return marked
