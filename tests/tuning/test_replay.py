@@ -44,6 +44,11 @@ OPERATIONS = {
         *(t.sum(over) for over in (0, 2, (0, 2), None)),
         *(t.argmax(axis) for axis in range(3)),
         (t > 2).all(1),
+        *(
+            ask(jnp.arange(70)[:, None] == 13 * at, 0)
+            for ask in (jnp.any, lambda x, a: (~x).all(a))
+        ),
+        (jnp.arange(70) == 23 * at[:, None]).any(1),
         t.min(0, keepdims=True),
     ],
     "running totals": lambda t, at: [t.cumsum(0), t.cumsum(2), lax.cummax(t, 1, reverse=True)],

@@ -36,6 +36,8 @@ class ActionReader:
         if type(action) in (int, np.int64) and not self._batch and int(action) in self._choices:
             return np.array(action, self._dtype)
         array = self._as_array(action)
+        if self._are_all_choices(array):
+            return array.astype(self._dtype)
         if self._dtype.kind == "f":
             with np.errstate(over="ignore"):
                 array = array.astype(self._dtype)
@@ -67,6 +69,13 @@ class ActionReader:
         elif isinstance(action, tuple | list) and len(action) == len(parts):
             return tuple(read(action[key]) for key, read in parts.items())
         raise InvalidActionError(f"{self._who} must have the parts of {self._space}: {action!r}.")
+
+    def _are_all_choices(self, array: np.ndarray) -> bool:
+        """The usual case, quickly: `argmin` and `argmax` start up far sooner than `min` does."""
+        choices, flat = self._choices, array.ravel()
+        if not choices or array.dtype.kind != "i":
+            return False
+        return flat.item(flat.argmin()) in choices and flat.item(flat.argmax()) in choices
 
     def _as_array(self, action: Any) -> np.ndarray:
         if hasattr(action, "detach"):  # a torch tensor, perhaps on a GPU or with a gradient

@@ -14,7 +14,7 @@ from zoo_bridge.bench.games import Game, first_states
 from zoo_bridge.bench.timing import Play
 from zoo_bridge.core import Env
 from zoo_bridge.core.spaces import bounds
-from zoo_bridge.tuning import tuned_jit
+from zoo_bridge.tuning import kernel_jit, vectorized
 
 PURE_JAX, LIMIT, PLAIN_LOOP = "pure JAX", "the limit", "plain loop"
 
@@ -39,9 +39,9 @@ def scan(game: Game, copies: int, limit: bool = False) -> Play:
             states, outputs = step(carry[0], actions, jax.random.split(step_key, copies))
             return (states, key), outputs
 
-        return jax.lax.scan(one, (states, key), actions)
+        return jax.lax.scan(vectorized(one, copies) if limit else one, (states, key), actions)
 
-    compiled = (tuned_jit if limit else jax.jit)(play_all)
+    compiled = (kernel_jit if limit else jax.jit)(play_all)
     actions = jax.device_put(random_actions(game.env, copies))
     arguments = first_states(game, copies), actions, jax.random.key(1)
 

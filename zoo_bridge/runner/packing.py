@@ -15,11 +15,12 @@ from zoo_bridge.core.node import PyTree
 _MOST_ELEMENTS = 2048
 
 
-class _Place(NamedTuple):
-    leaf: int
-    span: slice
-    shape: tuple[int, ...]
+class _Run(NamedTuple):
+    """The small leaves of one dtype, side by side, so that they are converted together."""
+
     dtype: Any
+    span: slice
+    places: list[tuple[int, slice, tuple[int, ...]]]  # a leaf's index, its part and its shape
 
 
 def _fits_a_word(leaf: Any) -> bool:
@@ -40,17 +41,22 @@ class Packing:
         self.template = template
         self._structure: Any
         self._leaves, self._structure = jax.tree.flatten(template)
-        self._packed: list[_Place] = []
+        small: dict[Any, list[int]] = {}
         self._loose: list[int] = []
-        self._words = 0
         for index, leaf in enumerate(self._leaves):
-            size = math.prod(leaf.shape)
-            if joined and size <= _MOST_ELEMENTS and _fits_a_word(leaf):
-                span = slice(self._words, self._words + size)
-                self._packed.append(_Place(index, span, leaf.shape, np.dtype(leaf.dtype)))
-                self._words += size
+            if joined and math.prod(leaf.shape) <= _MOST_ELEMENTS and _fits_a_word(leaf):
+                small.setdefault(np.dtype(leaf.dtype), []).append(index)
             else:
                 self._loose.append(index)
+        self._runs: list[_Run] = []
+        self._words = 0
+        for dtype, indices in small.items():
+            places, end = [], 0
+            for index in indices:
+                shape = self._leaves[index].shape
+                places.append((index, slice(end, end := end + math.prod(shape)), shape))
+            self._runs.append(_Run(dtype, slice(self._words, self._words + end), places))
+            self._words += end
         words = jax.ShapeDtypeStruct((self._words,), np.int32)
         self.shapes = [words, *(self._leaves[index] for index in self._loose)]
 
@@ -61,9 +67,10 @@ class Packing:
     def pack(self, tree: PyTree) -> list[Array]:
         leaves = self._structure.flatten_up_to(tree)
         words = [jnp.zeros(0, jnp.int32)]
-        for index, _, _, dtype in self._packed:
-            flat = jnp.ravel(leaves[index]).astype(dtype)
-            words.append(flat.view(jnp.int32) if dtype.itemsize == 4 else flat.astype(jnp.int32))
+        for dtype, _, places in self._runs:
+            for index, _, _ in places:
+                flat = jnp.ravel(leaves[index]).astype(dtype)
+                words.append(flat.view(np.int32) if dtype.itemsize == 4 else flat.astype(np.int32))
         # The cast drops weak types, which would compile the next call again.
         loose = [leaves[index].astype(self._leaves[index].dtype) for index in self._loose]
         return [jnp.concatenate(words), *loose]
@@ -71,18 +78,20 @@ class Packing:
     def pack_on_host(self, tree: PyTree) -> list[np.ndarray]:
         leaves = self._structure.flatten_up_to(tree)
         words = np.empty(self._words, np.int32)
-        for index, span, _, dtype in self._packed:
-            flat = leaves[index].ravel()
-            words[span] = flat.view(np.int32) if dtype.itemsize == 4 else flat
+        for dtype, span, places in self._runs:
+            run = words[span].view(dtype) if dtype.itemsize == 4 else words[span]
+            for index, part, _ in places:
+                run[part] = leaves[index].ravel()
         return [words, *[leaves[index] for index in self._loose]]
 
     def unpack(self, buffers: Sequence[Any]) -> PyTree:
         """The tree, from JAX buffers, or as views into NumPy ones."""
         words, *loose = buffers
         leaves: list[Any] = [None] * len(self._leaves)
-        for index, span, shape, dtype in self._packed:
-            flat = words[span].view(dtype) if dtype.itemsize == 4 else words[span].astype(dtype)
-            leaves[index] = flat.reshape(shape)
+        for dtype, span, places in self._runs:
+            run = words[span].view(dtype) if dtype.itemsize == 4 else words[span].astype(dtype)
+            for index, part, shape in places:
+                leaves[index] = run[part] if len(shape) == 1 else run[part].reshape(shape)
         for index, leaf in zip(self._loose, loose, strict=True):
             leaves[index] = leaf
         return self._structure.unflatten(leaves)

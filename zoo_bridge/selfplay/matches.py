@@ -27,7 +27,7 @@ from zoo_bridge.selfplay.outcome import side_returns
 from zoo_bridge.selfplay.role import Role, first_shapes, unstacked
 from zoo_bridge.selfplay.sides import TeamsLike, agent_rows, checked_teams, require_bare
 from zoo_bridge.selfplay.snapshots import frozen_policy
-from zoo_bridge.tuning import tuned_jit
+from zoo_bridge.tuning import tuned_jit, vectorized
 
 _MOST_AT_ONCE = 1024
 
@@ -121,7 +121,8 @@ def _compiled() -> Any:
 def _play_all(
     game: Env, banks: list[Bank], members: Members, pairings: Array, positions: Array, limit: Array
 ) -> PyTree:
-    return jax.vmap(functools.partial(_play_one, game, banks, members, limit))(pairings, positions)
+    play = jax.vmap(functools.partial(_play_one, game, banks, members, limit))
+    return vectorized(play, len(pairings))(pairings, positions)
 
 
 class _Progress(NamedTuple):

@@ -1,5 +1,6 @@
 """`OpponentWrapper`: a game in which all sides but the learner's are played by populations."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
@@ -139,8 +140,8 @@ class OpponentWrapper(StatefulWrapper):
 
     def annotate(self, info: Mapping[str, Any]) -> dict[str, np.ndarray]:
         match = info["match"]
-        seated = zip(np.asarray(info["seat"]).tolist(), match["opponent"].tolist(), strict=True)
-        names = (self._roster.opponent_id(seat, serials) for seat, serials in seated)
+        seats, lineups = np.asarray(info["seat"]).tolist(), map(tuple, match["opponent"].tolist())
+        names = map(functools.cache(self._roster.opponent_id), seats, lineups)
         return {
             **self.env.annotate(info),
             "opponent_id": np.fromiter(names, object),
@@ -149,7 +150,7 @@ class OpponentWrapper(StatefulWrapper):
 
     def fault(self, info: Mapping[str, Any]) -> BaseException | None:
         match = info["match"]
-        if not match["fault"].any():
+        if not np.count_nonzero(match["fault"]):
             return self.env.fault(info)
         copy = np.flatnonzero(match["fault"])[0]
         code, seat = (int(np.ravel(column)[copy]) for column in (match["fault"], info["seat"]))

@@ -20,6 +20,7 @@ _REDUCTIONS = (
     *("reduce_sum", "reduce_prod", "reduce_max", "reduce_min"),
     *("reduce_and", "reduce_or", "reduce_xor", "argmax", "argmin"),
 )
+_PIECE, _MOST_PIECES = 32, 8
 ARITHMETIC = frozenset((*_ELEMENTWISE, *_REDUCTIONS, "select_n"))
 
 
@@ -97,6 +98,20 @@ def _dropping(name: str) -> Rule:
     return rule
 
 
+def _any_or_all(op: Operation) -> list[Laid]:
+    """In pieces, since XLA makes a longer reduction a slow tree, which only helps floats."""
+    (operand,), axes = op.operands, op.params["axes"]
+    if len(axes) != 1 or not _PIECE < (size := operand.shape[axes[0]]) <= _PIECE * _MOST_PIECES:
+        return _dropping("axes")(op)
+    axis, order = operand.order.index(axes[0]), without(operand.order, axes)
+    pieces = [
+        lax.slice_in_dim(operand.stored, start, min(start + _PIECE, size), axis=axis)
+        for start in range(0, size, _PIECE)
+    ]
+    results = [op.run([piece], order, axes=(axis,))[0].stored for piece in pieces]
+    return op.run([lax.concatenate([one[None] for one in results], 0)], order, axes=(0,))
+
+
 def _reverse(op: Operation) -> list[Laid]:
     axes = places(op.params["dimensions"], op.order)
     return op.run([op.operands[0].at(op.order)], op.order, dimensions=axes)
@@ -137,6 +152,8 @@ RULES: dict[str, Rule] = {
     "dynamic_update_slice": _dynamic_update,
     "iota": _iota,
     "pad": _by_axis("padding_config"),
+    "reduce_and": _any_or_all,
+    "reduce_or": _any_or_all,
     "reshape": _reshape,
     "rev": _reverse,
     "select_n": _select,

@@ -93,9 +93,11 @@ def _first_is_set(array: Array) -> Array:
 
 def suits_one_kernel(jaxpr: Any) -> bool:
     found = list(equations(jaxpr))
+    # What a scan stacks is computed in the small pieces of its body.
+    results = (result for one in found if one.primitive.name != "scan" for result in one.outvars)
     return (
         all(one.primitive.name in _SELF_CONTAINED for one in found)
-        and all(size_of(result) <= _MOST_ELEMENTS for one in found for result in one.outvars)
+        and all(size_of(result) <= _MOST_ELEMENTS for result in results)
         and sum(map(_products, found)) <= _MOST_PRODUCTS
     )
 
