@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from zoo_bridge.cli import options as shared_options
 from zoo_bridge.cli.options import assignments, counting
-from zoo_bridge.cli.output import progress, show
+from zoo_bridge.cli.output import nash_conv_text, progress, show
 
 if TYPE_CHECKING:
     from zoo_bridge.training.sources import Players
@@ -43,7 +43,7 @@ def evaluate(
                 rows[f"As {seat}" if seat else f"{score.episodes:,} games"] = score
             advance(done, len(sides), "")
         exact = _nash_conv(players)
-    rows["NashConv"] = None if exact is None else f"{round(exact, 9):z.3g}"
+    rows["NashConv"] = None if exact is None else nash_conv_text(exact)
     show({"game": players.recipe.id, "scores": scores, "nash_conv": exact}, rows, as_json)
 
 

@@ -8,7 +8,7 @@ import typer
 
 from zoo_bridge.cli import options as shared_options
 from zoo_bridge.cli.options import assignments, counting, run_folder
-from zoo_bridge.cli.output import INTERRUPTED, note, progress, show
+from zoo_bridge.cli.output import INTERRUPTED, nash_conv_text, note, progress, show
 
 if TYPE_CHECKING:
     from zoo_bridge.league import League
@@ -70,10 +70,10 @@ def league(
     }
     interrupted = False
     with progress(f"League on {env_id}") as advance:
-        from zoo_bridge.league import League, RayExecutor, psro, record
+        from zoo_bridge.league import League, RayExecutor, psro, storage
         from zoo_bridge.training.leagues import planned_league
 
-        stored = League.load(folder) if resume and record.has_history(folder) else None
+        stored = League.load(folder) if resume and storage.has_history(folder) else None
         plan = planned_league(env_id, game_options, given, stored)
 
         def watch(league: "League") -> None:
@@ -90,7 +90,7 @@ def league(
                     progress=watch,
                 )
             except KeyboardInterrupt:
-                if not record.has_history(folder):
+                if not storage.has_history(folder):
                     raise
                 grown, interrupted = League.load(folder), True
     _show(grown, folder, interrupted, as_json)
@@ -102,7 +102,7 @@ def league(
 def _state(league: "League") -> str:
     *earlier, last = league.history
     if last.nash_conv is not None:
-        return f"NashConv {round(last.nash_conv, 9):z.3g} at {len(earlier)}"
+        return f"NashConv {nash_conv_text(last.nash_conv)} at {len(earlier)}"
     if not earlier:
         return ""
     return f"NashConv at least {earlier[-1].lower_bound or 0:.3g} at {len(earlier) - 1}"
@@ -128,7 +128,7 @@ def _show(league: "League", folder: Path, interrupted: bool, as_json: bool) -> N
         f"Value for {sides[0]}": f"{last.value:z.4f}",
     }
     if last.nash_conv is not None:
-        rows["NashConv"] = f"{round(last.nash_conv, 9):z.3g}"
+        rows["NashConv"] = nash_conv_text(last.nash_conv)
     elif bound is not None:
         rows["NashConv"] = f"at least {bound:.3g} before the last iteration (lower bound)"
     for side, mixture in zip(sides, last.mixtures, strict=True):

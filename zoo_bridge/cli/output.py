@@ -22,6 +22,11 @@ def show(result: Mapping[str, Any], rows: Mapping[str, Any], as_json: bool) -> N
         print(f"{label:{width}}  {value}")
 
 
+def nash_conv_text(value: float) -> str:
+    """Three digits, with what rounding leaves of an exact 0 as 0."""
+    return f"{round(value, 9):z.3g}"
+
+
 def note(text: str) -> None:
     print(_safe(text), file=sys.stderr, flush=True)
 

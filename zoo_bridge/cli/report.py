@@ -46,7 +46,7 @@ def report(
 
         parts: dict[str, Any] = {}
         league = None
-        if (folder / leagues.record.INDEX).exists():
+        if (folder / leagues.storage.INDEX).exists():
             league = leagues.League.load(folder)
         if (folder / training.run.INDEX).exists():
             run = training.Run.load(folder)

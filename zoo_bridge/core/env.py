@@ -12,6 +12,7 @@ from jax import Array
 
 from zoo_bridge.core.errors import UnsupportedError
 from zoo_bridge.core.node import Node, PyTree
+from zoo_bridge.core.spaces import same_spaces
 from zoo_bridge.core.timestep import TimeStep
 
 State = Any
@@ -174,3 +175,8 @@ class Env(Node, ABC):
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
+
+
+def alike(env: Env, agents: Iterable[str]) -> bool:
+    """Whether these agents have one observation space and one action space, bounds included."""
+    return same_spaces((env.observation_space(agent), env.action_space(agent)) for agent in agents)

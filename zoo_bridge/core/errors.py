@@ -1,9 +1,11 @@
 """What a user can get wrong. Each error is also the built-in that fits it."""
 
+import contextlib
 import difflib
 import importlib
+import math
 from collections.abc import Iterable
-from numbers import Integral
+from numbers import Integral, Real
 from types import ModuleType
 
 import gymnasium
@@ -89,3 +91,12 @@ def whole_number(name: str, value: object, minimum: int = 1, maximum: int | None
             return number
     bounds = f"of at least {minimum}" if maximum is None else f"from {minimum} to {maximum}"
     raise InvalidArgumentError(f"{name} must be a whole number {bounds}, not {value!r}.")
+
+
+def real_number(name: str, value: object, minimum: float, maximum: float = math.inf) -> float:
+    """`value` as a float, or an error that names the argument and its range."""
+    with contextlib.suppress(OverflowError):  # an int beyond any float
+        if isinstance(value, Real) and math.isfinite(value) and minimum <= float(value) <= maximum:
+            return float(value)
+    bounds = f"of at least {minimum}" if maximum == math.inf else f"from {minimum} to {maximum}"
+    raise InvalidArgumentError(f"{name} must be a finite number {bounds}, not {value!r}.")

@@ -1,5 +1,7 @@
 """Action masks. A mask is one bool vector: the masks of the action's components, concatenated."""
 
+from collections.abc import Mapping
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -40,6 +42,13 @@ def flat_mask(space: Space, mask: PyTree) -> Array:
             "For a joint mask over several components, declare one flat Discrete."
         )
     return jnp.concatenate([part.ravel() for part in parts])
+
+
+def full_mask(space: Space, masks: Mapping[str, PyTree], agent: str) -> Array:
+    """An agent's mask as one vector, all true where the game gives it none."""
+    if agent not in masks:
+        return jnp.ones(sum(component_sizes(space)), bool)
+    return flat_mask(space, masks[agent])
 
 
 def playable_mask(space: Space, mask: Array, acting: Array) -> Array:

@@ -63,7 +63,7 @@ def placeholder(space: Space) -> PyTree:
     return map_space(lambda leaf: np.asarray(np.clip(0, *bounds(leaf)), device_dtype(leaf)), space)
 
 
-def same_spaces(spaces: Iterable[Space]) -> bool:
+def same_spaces(spaces: Iterable[Space | tuple[Space, ...]]) -> bool:
     """Whether all are equal in kind, shape, dtype and bounds."""
     first, *rest = spaces
     return all(space == first for space in rest)

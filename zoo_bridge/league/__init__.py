@@ -3,12 +3,13 @@
 from zoo_bridge.league.exact.values import BestResponse, best_response, nash_conv
 from zoo_bridge.league.executor import Executor, InProcess
 from zoo_bridge.league.hindsight import review
+from zoo_bridge.league.iteration import Iteration
 from zoo_bridge.league.loop import psro
 from zoo_bridge.league.lower_bound import LowerBound, nash_conv_lower_bound
 from zoo_bridge.league.payoffs import payoff_table
 from zoo_bridge.league.rating import ratings
 from zoo_bridge.league.ray import RayExecutor
-from zoo_bridge.league.record import Iteration, League
+from zoo_bridge.league.record import League
 from zoo_bridge.league.replays import replay
 from zoo_bridge.league.report import (
     plot_exploitability,

@@ -94,3 +94,11 @@ def _require_fit(
                 f"{pool.action_space}, but {agent} of {game.name} has {spaces[0]} and {spaces[1]}. "
                 "Use one made for that side of the game, with the same wrappers."
             )
+
+
+def pools_in(populations: Populations) -> list[Population]:
+    return list(populations.values()) if isinstance(populations, dict) else [populations]
+
+
+def set_mixture(pool: Population, mixture: Mapping[str, float]) -> None:
+    pool.spec.update_prob_list({name: mixture.get(name, 0.0) for name in pool})

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from zoo_bridge.core.errors import UnsupportedError, whole_number
-from zoo_bridge.league.contest import Contest, Populations
+from zoo_bridge.league.contest import Contest, Populations, pools_in, set_mixture
 from zoo_bridge.league.exact.values import is_enumerable, nash_conv
 from zoo_bridge.league.executor import Executor
+from zoo_bridge.league.iteration import Iteration
 from zoo_bridge.league.payoffs import payoff_table
-from zoo_bridge.league.record import Iteration, League, pools_in, set_mixture
+from zoo_bridge.league.record import League, seating_of
 from zoo_bridge.league.solvers import solve
 from zoo_bridge.league.table import PayoffTable
 from zoo_bridge.selfplay.population import Population
@@ -70,10 +71,7 @@ def review(
             )
         )
     settings = {
-        "game": game.name,
-        "sides": list(teams),
-        "teams": [list(agents) for agents in teams.values()],
-        "shared": contest.shared,
+        **seating_of(game, teams, contest.shared),
         "oracle": None,
         "solver": "nash",
         "episodes": None if table.exact else episodes,

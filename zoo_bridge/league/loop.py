@@ -16,24 +16,26 @@ from zoo_bridge.core.errors import (
     InvalidArgumentError,
     StorageError,
     UnsupportedError,
+    real_number,
     whole_number,
 )
-from zoo_bridge.league import record
-from zoo_bridge.league.contest import Contest, Populations, sides_of
+from zoo_bridge.core.files import as_folder, only_writer
+from zoo_bridge.league import storage
+from zoo_bridge.league.contest import Contest, Populations, pools_in, set_mixture, sides_of
 from zoo_bridge.league.exact.values import is_enumerable, nash_conv
 from zoo_bridge.league.executor import Executor
 from zoo_bridge.league.identity import derived_seed, fingerprint
+from zoo_bridge.league.iteration import Iteration
 from zoo_bridge.league.oracles import exact_oracle, find_oracle, responses
 from zoo_bridge.league.payoffs import MAX_EPISODES, payoff_table
-from zoo_bridge.league.record import MAX_POLICIES, Iteration, League, pools_in, set_mixture
+from zoo_bridge.league.record import League, seating_of, tags_of
 from zoo_bridge.league.solvers import Solver, find_solver, solve
+from zoo_bridge.league.storage import MAX_POLICIES
 from zoo_bridge.league.table import PayoffTable
 from zoo_bridge.league.table_storage import attached
 from zoo_bridge.policies import RandomPolicy
-from zoo_bridge.selfplay.matchmaking.base import in_range
 from zoo_bridge.selfplay.population import PolicySource, Population
 from zoo_bridge.selfplay.sides import Teams, TeamsLike
-from zoo_bridge.selfplay.store.files import as_folder
 from zoo_bridge.suites.registry import as_env
 
 
@@ -85,15 +87,12 @@ def psro(
     sides, oracle = sides_of(game, teams), find_oracle(oracle)
     iterations = whole_number("iterations", iterations, 0, MAX_POLICIES - 1)
     seed = whole_number("seed", seed, minimum=0)
-    target = None if target is None else in_range("target", target, 0)
+    target = None if target is None else real_number("target", target, 0)
     enumerable = is_enumerable(game, sides, required=oracle is exact_oracle or target is not None)
     if episodes is not None or not enumerable:
         episodes = whole_number("episodes", 1000 if episodes is None else episodes, 1, MAX_EPISODES)
     settings = {
-        "game": game.name,
-        "sides": list(sides),
-        "teams": [list(agents) for agents in sides.values()],
-        "shared": bool(shared),
+        **seating_of(game, sides, bool(shared)),
         "oracle": _name(oracle),
         "solver": solver if isinstance(solver, str) else _name(solver),
         "episodes": episodes,
@@ -108,12 +107,12 @@ def psro(
 
     def finish(league: League) -> None:
         if path is not None:
-            record.save(league, path)
+            storage.save(league, path)
         if progress is not None:
             progress(league)
 
-    with contextlib.nullcontext() if path is None else record.only_writer(path):
-        if path is not None and not overwrite and record.has_history(path):
+    with contextlib.nullcontext() if path is None else only_writer(path):
+        if path is not None and not overwrite and storage.has_history(path):
             league = _resumed(path, game, settings, resume, policies)
             league.meta_data.update(meta_data or {})
         else:
@@ -150,7 +149,7 @@ class _Rules:
             while name in pool:
                 name += "'"
             pool.add(name, found[side], tags={"iteration": number})
-        league.tags = record.tags_of(league.populations)
+        league.tags = tags_of(league.populations)
         league.table, iteration = self.assess(league.populations, started)
         before = league.history[-1]
         league.history[-1] = dataclasses.replace(before, lower_bound=_gain(league.table, before))
@@ -219,10 +218,10 @@ def _first_pools(game: Env, teams: Teams, shared: bool, initial: Any, more: int)
 
 
 def _prepare(folder: Path, league: League) -> None:
-    found = [folder / name for name in record.POOL_FOLDERS if os.path.lexists(folder / name)]
-    if found and not (folder / record.INDEX).exists():
+    found = [folder / name for name in storage.POOL_FOLDERS if os.path.lexists(folder / name)]
+    if found and not (folder / storage.INDEX).exists():
         raise StorageError(f"{found[0]} is not part of a league. Use another folder.")
-    record.claim(folder, league.settings, league.meta_data)
+    storage.claim(folder, league.settings, league.meta_data)
     for unfinished in found:
         shutil.rmtree(unfinished)
 

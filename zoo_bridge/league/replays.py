@@ -17,7 +17,7 @@ from zoo_bridge.league.contest import Contest
 from zoo_bridge.policies import Policy
 from zoo_bridge.runner.seeding import key_at, stream
 from zoo_bridge.selfplay.role import Role, unstacked
-from zoo_bridge.selfplay.sides import TeamsLike, agent_rows, checked_teams
+from zoo_bridge.selfplay.sides import Members, TeamsLike, agent_rows, checked_teams
 from zoo_bridge.suites.registry import as_env
 
 
@@ -45,9 +45,6 @@ def replay(
         policies.append(candidates[generator.choice(len(shares), p=np.divide(shares, sum(shares)))])
     members = tuple(contest.teams.values())
     return _frames(contest.game, members, policies, seed, whole_number("max_steps", max_steps))
-
-
-Members = tuple[tuple[str, ...], ...]
 
 
 def _frames(

@@ -13,7 +13,7 @@ from jax import Array
 from zoo_bridge.core import Env, TimeStep
 from zoo_bridge.core.env import Actions, State
 from zoo_bridge.core.errors import IncompatibleError
-from zoo_bridge.core.masks import component_sizes, flat_mask, playable_mask
+from zoo_bridge.core.masks import flat_mask, full_mask, playable_mask
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import device_dtype, map_space, placeholder, same_spaces
 
@@ -93,14 +93,14 @@ def _observations(env: Env, timestep: TimeStep) -> dict[str, PyTree]:
     }
 
 
-def _as_dicts(tree: PyTree) -> PyTree:
+def _as_infos(tree: PyTree) -> PyTree:
     """Infos as nested dicts of arrays, whatever containers they came in."""
     if isinstance(tree, Mapping):
-        return {str(key): _as_dicts(value) for key, value in tree.items()}
+        return {str(key): _as_infos(value) for key, value in tree.items()}
     children, _ = jax.tree.flatten_with_path(tree, is_leaf=lambda node: node is not tree)
     if len(children) == 1 and not children[0][0]:
         return jnp.asarray(tree)
-    return {jax.tree_util.keystr(path, simple=True): _as_dicts(child) for path, child in children}
+    return {jax.tree_util.keystr(path, simple=True): _as_infos(child) for path, child in children}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,7 +118,7 @@ class AgentView(View):
         for agent, mask in first.action_mask.items():
             space = env.action_space(agent)
             masks[agent] = playable_mask(space, flat_mask(space, mask), jnp.bool(True))
-        infos = _as_dicts(first.info), _as_dicts(first.agent_info)
+        infos = _as_infos(first.info), _as_infos(first.agent_info)
         return (), Sight(_observations(env, first), masks, first.to_move, None, *infos)
 
     def advance(
@@ -209,11 +209,10 @@ class SlotView(View):
         mask = global_state = None
         if timestep.action_mask:
             space = env.action_space(env.agents[0])
-            anything = jnp.ones(sum(component_sizes(space)), bool)
-            masks = [flat_mask(space, timestep.action_mask.get(a, anything)) for a in env.agents]
+            masks = [full_mask(space, timestep.action_mask, agent) for agent in env.agents]
             mask = jax.vmap(playable_mask, (None, 0, 0))(space, jnp.stack(masks), active)
         if self.global_state:
             whole = env.global_state(state)
             global_state = in_every_slot(_fitted(env.state_space, whole, "The global state"))  # type: ignore[arg-type]
-        info = in_every_slot(_as_dicts(timestep.info))
-        return Sight(observation, mask, active, global_state, info, _as_dicts(timestep.agent_info))
+        info = in_every_slot(_as_infos(timestep.info))
+        return Sight(observation, mask, active, global_state, info, _as_infos(timestep.agent_info))

@@ -6,16 +6,19 @@ import numpy as np
 from scipy.special import entr
 from stable_baselines3.common.callbacks import BaseCallback
 
-from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, whole_number
+from zoo_bridge.core.errors import (
+    IncompatibleError,
+    InvalidArgumentError,
+    real_number,
+    whole_number,
+)
 from zoo_bridge.core.wrapper import layers
 from zoo_bridge.policies.sb3.training import training_adapter
 from zoo_bridge.selfplay.matchmaking import Matchmaker, make_matchmaker
-from zoo_bridge.selfplay.matchmaking.base import in_range
 from zoo_bridge.selfplay.mixtures import make_newest
 from zoo_bridge.selfplay.opponents import OpponentWrapper
 from zoo_bridge.selfplay.population import Folder, Population
-
-LATEST = "latest"
+from zoo_bridge.selfplay.snapshots import LATEST
 
 
 class SelfPlayCallback(BaseCallback):
@@ -60,7 +63,7 @@ class SelfPlayCallback(BaseCallback):
         if every is None and gate is None and not latest:
             raise InvalidArgumentError("Say when to take snapshots: every=, gate= or latest=True.")
         self.every = None if every is None else whole_number("every", every)
-        self.gate = None if gate is None else in_range("gate", gate, 0, 1)
+        self.gate = None if gate is None else real_number("gate", gate, 0, 1)
         self.latest, self.save_to = latest, save_to
         self.matchmaker = make_matchmaker(matchmaker)
         self._scores: deque[float] = deque(maxlen=whole_number("window", window))

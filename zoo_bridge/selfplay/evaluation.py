@@ -1,7 +1,7 @@
 """Scores a policy, with confidence intervals."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -21,6 +21,8 @@ from zoo_bridge.selfplay.snapshots import frozen_policy
 from zoo_bridge.selfplay.store.records import PolicySource
 from zoo_bridge.suites.registry import as_env
 from zoo_bridge.wrappers import RunningNormalizeObservation
+
+_ARRAYS = ("returns", "outcomes", "lengths", "seats", "opponent_ids")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -115,11 +117,16 @@ class Evaluation:
         rows: dict[Any, list[int]] = {}
         for row, label in enumerate(labels):
             rows.setdefault(label, []).append(row)
-        columns = ("returns", "outcomes", "lengths", "seats", "opponent_ids")
         return {
-            label: dataclasses.replace(self, **{name: getattr(self, name)[own] for name in columns})
+            label: dataclasses.replace(self, **{name: getattr(self, name)[own] for name in _ARRAYS})
             for label, own in rows.items()
         }
+
+
+def joined(parts: Sequence[Evaluation]) -> Evaluation:
+    """The episodes of all the parts."""
+    arrays: Any = {name: np.concatenate([vars(part)[name] for part in parts]) for name in _ARRAYS}
+    return dataclasses.replace(parts[0], **arrays)
 
 
 def evaluate(

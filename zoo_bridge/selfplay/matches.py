@@ -25,13 +25,11 @@ from zoo_bridge.selfplay.entry import Entry
 from zoo_bridge.selfplay.groups import Question, doubled_until
 from zoo_bridge.selfplay.outcome import side_returns
 from zoo_bridge.selfplay.role import Role, first_shapes, unstacked
-from zoo_bridge.selfplay.sides import TeamsLike, agent_rows, checked_teams, require_bare
+from zoo_bridge.selfplay.sides import Members, TeamsLike, agent_rows, checked_teams, require_bare
 from zoo_bridge.selfplay.snapshots import frozen_policy
 from zoo_bridge.tuning import tuned_jit, vectorized
 
 _MOST_AT_ONCE = 1024
-
-Members = tuple[tuple[str, ...], ...]
 
 
 class Matches(NamedTuple):

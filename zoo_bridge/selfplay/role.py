@@ -13,7 +13,7 @@ from zoo_bridge.core.errors import (
     IncompatibleError,
     ZooBridgeError,
 )
-from zoo_bridge.core.masks import component_sizes, flat_mask
+from zoo_bridge.core.masks import full_mask
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import device_dtype, map_space, placeholder
 from zoo_bridge.policies import HostPolicy, Policy
@@ -48,8 +48,8 @@ class Role(NamedTuple):
         stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *observations)
         if not self.masked:
             return stacked, None
-        masks = (timestep.action_mask.get(agent, self._anything()) for agent in agents)
-        return stacked, jnp.stack([flat_mask(self.action_space, mask) for mask in masks])
+        masks = [full_mask(self.action_space, timestep.action_mask, agent) for agent in agents]
+        return stacked, jnp.stack(masks)
 
     def require_spaces(
         self, observation_space: Space, action_space: Space, origin: str | None, where: str
@@ -69,7 +69,7 @@ class Role(NamedTuple):
             return
 
         def decide(policy: Policy) -> None:
-            mask = self._anything() if self.masked else None
+            mask = full_mask(self.action_space, {}, "") if self.masked else None
             observation = jax.tree.map(jnp.asarray, placeholder(self.observation_space))
             memory = policy.initial_memory()
             remembered, action = policy.step(memory, observation, mask, jax.random.key(0))
@@ -98,9 +98,6 @@ class Role(NamedTuple):
         return map_space(
             lambda leaf, value: value.astype(device_dtype(leaf)), self.action_space, actions
         )
-
-    def _anything(self) -> Array:
-        return jnp.ones(sum(component_sizes(self.action_space)), bool)
 
 
 def unstacked(agents: Sequence[str], stacked: PyTree) -> dict[str, PyTree]:

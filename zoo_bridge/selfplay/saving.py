@@ -10,13 +10,13 @@ from typing import Any
 from gymnasium import Space
 
 from zoo_bridge.core import Env
+from zoo_bridge.core.documents import encode_document
 from zoo_bridge.core.errors import InvalidArgumentError
+from zoo_bridge.core.files import as_folder
 from zoo_bridge.policies import RandomPolicy
 from zoo_bridge.selfplay.role import Role, first_shapes
 from zoo_bridge.selfplay.spec import StrategySpec
 from zoo_bridge.selfplay.store import StoredPool
-from zoo_bridge.selfplay.store.documents import encode_document
-from zoo_bridge.selfplay.store.files import as_folder
 from zoo_bridge.selfplay.store.manifest import MANIFEST
 from zoo_bridge.selfplay.store.reading import read_manifest
 from zoo_bridge.selfplay.store.records import PolicySource

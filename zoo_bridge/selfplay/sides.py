@@ -14,6 +14,7 @@ from zoo_bridge.core.wrapper import layers
 from zoo_bridge.policies.sb3.training import has_opponents
 
 Teams = Mapping[str, tuple[str, ...]]
+Members = tuple[tuple[str, ...], ...]  # the agents of each side
 TeamsLike = Mapping[str, Iterable[str]] | Sequence[Iterable[str]]
 
 

@@ -11,6 +11,7 @@ from zoo_bridge.core.wrapper import layers
 from zoo_bridge.policies import Policy, as_policy
 from zoo_bridge.policies.sb3.training import has_opponents, outside_wrappers, training_adapter
 
+LATEST = "latest"  # the id of the snapshot that follows its learner
 # SB3's and Gymnasium's wrappers that change nothing a policy sees, or that `from_sb3` repeats.
 _UNDERSTOOD = {
     *("VecCheckNan", "VecMonitor", "VecNormalize", "VecTransposeImage", "VecVideoRecorder"),

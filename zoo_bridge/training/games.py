@@ -9,10 +9,10 @@ from typing import Any
 from gymnasium.spaces import Box
 
 from zoo_bridge.core import Env
+from zoo_bridge.core.documents import Fields, encode_document
+from zoo_bridge.core.env import alike
 from zoo_bridge.core.errors import IncompatibleError, StorageError
-from zoo_bridge.core.spaces import same_spaces
 from zoo_bridge.league.learning import is_picture
-from zoo_bridge.selfplay.store.documents import Fields, encode_document
 from zoo_bridge.suites.registry import make
 from zoo_bridge.wrappers import AddIDToObs, FlattenObservation, PadSpaces
 
@@ -69,14 +69,6 @@ class GameRecipe:
         for name in self.wrappers:
             game = _WRAPPERS[name](game)
         return game
-
-
-def alike(game: Env, agents: tuple[str, ...]) -> bool:
-    """Whether these agents have equal spaces."""
-    return all(
-        same_spaces([space_of(agent) for agent in agents])
-        for space_of in (game.observation_space, game.action_space)
-    )
 
 
 def sides_alike(game: Env) -> bool:

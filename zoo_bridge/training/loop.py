@@ -14,14 +14,15 @@ from zoo_bridge.core.errors import (
     import_extra,
     whole_number,
 )
+from zoo_bridge.core.files import as_folder, only_writer
+from zoo_bridge.league.contest import pools_in
 from zoo_bridge.league.identity import derived_seed
 from zoo_bridge.league.learning import torch_threads
-from zoo_bridge.league.record import only_writer, pools_in
 from zoo_bridge.policies import RandomPolicy
 from zoo_bridge.selfplay import Population
-from zoo_bridge.selfplay.store.files import as_folder
+from zoo_bridge.selfplay.snapshots import LATEST
 from zoo_bridge.training.games import GameRecipe
-from zoo_bridge.training.run import INDEX, LATEST, Checkpoint, Run, claim, read_index, write_index
+from zoo_bridge.training.run import INDEX, Checkpoint, Run, claim, read_index, write_index
 from zoo_bridge.training.scoring import benchmark_score, bounded
 from zoo_bridge.training.settings import default_settings
 

@@ -14,23 +14,22 @@ from pathlib import Path
 from typing import Any
 
 from zoo_bridge.core import Env
-from zoo_bridge.core.errors import StorageError, ZooBridgeError
-from zoo_bridge.league.contest import Populations
-from zoo_bridge.selfplay import Population
-from zoo_bridge.selfplay.store.documents import (
+from zoo_bridge.core.documents import (
     MAX_DOCUMENT_BYTES,
     Fields,
     decode_document,
     encode_document,
 )
-from zoo_bridge.selfplay.store.files import as_folder, read_limited, write_atomically
+from zoo_bridge.core.errors import StorageError, ZooBridgeError
+from zoo_bridge.core.files import as_folder, read_limited, write_atomically
+from zoo_bridge.league.contest import Populations
+from zoo_bridge.selfplay import Population
 from zoo_bridge.training.games import GameRecipe
 from zoo_bridge.training.scoring import Score
 from zoo_bridge.training.settings import Settings
 
 INDEX = "run.json"
 FORMAT, VERSION = "zoo_bridge run", 1
-LATEST = "latest"
 _PART = re.compile(r"pool_\d+|model_\d+\.zip|statistics_\d+\.safetensors")
 
 

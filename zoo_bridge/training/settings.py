@@ -6,9 +6,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from zoo_bridge.core import Env
-from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, unknown_id, whole_number
+from zoo_bridge.core.errors import (
+    IncompatibleError,
+    InvalidArgumentError,
+    real_number,
+    unknown_id,
+    whole_number,
+)
 from zoo_bridge.selfplay.matchmaking import make_matchmaker
-from zoo_bridge.selfplay.matchmaking.base import in_range
 from zoo_bridge.training.games import sides_alike
 
 MAX_ROLLOUT = 2**24  # game steps
@@ -21,7 +26,7 @@ def _layers(name: str, widths: Any) -> list[int]:
 
 
 def _between(low: float, high: float) -> Callable[[str, Any], float]:
-    return lambda name, value: in_range(name, value, low, high)
+    return lambda name, value: real_number(name, value, low, high)
 
 
 _PPO_CHECKS: dict[str, Callable[[str, Any], Any]] = {

@@ -18,14 +18,16 @@ from zoo_bridge.core.errors import (
     unknown_id,
     whole_number,
 )
-from zoo_bridge.league import League, record
-from zoo_bridge.league.contest import sides_of
+from zoo_bridge.league import League, storage
+from zoo_bridge.league.contest import pools_in, sides_of
 from zoo_bridge.league.identity import fingerprint
 from zoo_bridge.league.table_storage import attached
 from zoo_bridge.policies import NormalizedPolicy, Policy, RandomPolicy, from_sb3
 from zoo_bridge.policies.sb3.network import SB3Policy
 from zoo_bridge.selfplay import Evaluation, Population, evaluate
+from zoo_bridge.selfplay.evaluation import joined
 from zoo_bridge.selfplay.sides import Teams, checked_teams, side_index
+from zoo_bridge.selfplay.snapshots import LATEST
 from zoo_bridge.selfplay.store.manifest import MANIFEST
 from zoo_bridge.suites.registry import env_ids
 from zoo_bridge.training import run as runs
@@ -66,13 +68,13 @@ class Players:
         if (path / runs.INDEX).exists():
             run = runs.Run.load(path)
             run.recipe = changed(run.recipe)
-            return cls(run.recipe, run.game.teams, _by_side(run.populations), runs.LATEST)
-        if (path / record.INDEX).exists():
+            return cls(run.recipe, run.game.teams, _by_side(run.populations), LATEST)
+        if (path / storage.INDEX).exists():
             league = League.load(path)
             recipe = changed(recipe_of(league))
             teams = checked_teams(recipe.env, league.teams)
             if "command" not in league.meta_data:
-                _warn_of_another_game(recipe, record.pools_in(league.populations)[0])
+                _warn_of_another_game(recipe, pools_in(league.populations)[0])
             return cls(recipe, teams, _by_side(league.populations))
         if (path / MANIFEST).exists():
             pool = Population.load(path)
@@ -180,9 +182,7 @@ class Players:
             )
             if count
         ]
-        columns = ("returns", "outcomes", "lengths", "seats", "opponent_ids")
-        joined = {name: np.concatenate([vars(part)[name] for part in parts]) for name in columns}
-        return dataclasses.replace(parts[0], **joined)  # type: ignore[arg-type]
+        return joined(parts)
 
 
 def _starts_with_a_suite(text: str) -> bool:

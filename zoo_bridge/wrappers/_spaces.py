@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Callable, Mapping
-from numbers import Real
 from typing import Any, TypeVar
 
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from zoo_bridge.core.errors import InvalidArgumentError, unknown_id
+from zoo_bridge.core.errors import InvalidArgumentError, real_number, unknown_id
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import bounds, map_space
 
@@ -81,15 +80,6 @@ def measurements(space: Space, path: Path = ()) -> PyTree:
     if isinstance(space, Tuple):
         return tuple(measurements(part, (*path, index)) for index, part in enumerate(space))
     return path if isinstance(space, Box) and MASK_KEY not in path else None
-
-
-def real_number(name: str, value: object, minimum: float, maximum: float = math.inf) -> float:
-    """`value` as a float, or an error that names the argument and its range."""
-    if isinstance(value, Real) and math.isfinite(value) and minimum <= float(value) <= maximum:
-        return float(value)
-    raise InvalidArgumentError(
-        f"{name} must be a finite number from {minimum} to {maximum}, not {value!r}."
-    )
 
 
 def interval(low: object, high: object) -> tuple[float, float]:

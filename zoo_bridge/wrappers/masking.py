@@ -7,19 +7,11 @@ from jax import Array
 
 from zoo_bridge.core import Env, TimeStep, Wrapper
 from zoo_bridge.core.errors import IncompatibleError
-from zoo_bridge.core.masks import component_sizes, flat_mask, playable_mask
+from zoo_bridge.core.masks import component_sizes, full_mask, playable_mask
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.wrappers._observing import ObservationWrapper
 from zoo_bridge.wrappers._order import refuse_outside, refuse_second
 from zoo_bridge.wrappers._spaces import MASK_KEY
-
-
-def full_mask(env: Env, agent: str, timestep: TimeStep) -> Array:
-    """An agent's mask as one vector, all true where the game gives none."""
-    space = env.action_space(agent)
-    if agent not in timestep.action_mask:
-        return jnp.ones(sum(component_sizes(space)), bool)
-    return flat_mask(space, timestep.action_mask[agent])
 
 
 def shown_mask(env: Env, agent: str, timestep: TimeStep) -> Array:
@@ -28,7 +20,8 @@ def shown_mask(env: Env, agent: str, timestep: TimeStep) -> Array:
     The last step keeps the game's own, which a learner needs to bootstrap at a time limit.
     """
     counts = timestep.acting[env.agents.index(agent)] | timestep.done
-    return playable_mask(env.action_space(agent), full_mask(env, agent, timestep), counts)
+    space = env.action_space(agent)
+    return playable_mask(space, full_mask(space, timestep.action_mask, agent), counts)
 
 
 class MaskInObservation(ObservationWrapper):

@@ -11,13 +11,13 @@ from jax import Array
 from zoo_bridge.core import Env, TimeStep
 from zoo_bridge.core.env import Actions, State
 from zoo_bridge.core.errors import IncompatibleError
-from zoo_bridge.core.masks import component_sizes
+from zoo_bridge.core.masks import component_sizes, full_mask
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import bounds, device_dtype, map_space, space_leaves
 from zoo_bridge.wrappers._observing import ObservationWrapper
 from zoo_bridge.wrappers._spaces import of_agent, rebuild, with_bounds
 from zoo_bridge.wrappers.actions import clip_to
-from zoo_bridge.wrappers.masking import full_mask, refuse_outside_mask
+from zoo_bridge.wrappers.masking import refuse_outside_mask
 
 
 class PadSpaces(ObservationWrapper):
@@ -70,7 +70,7 @@ class PadSpaces(ObservationWrapper):
     def _mask(self, agent: str, timestep: TimeStep) -> Array:
         own = self.env.action_space(agent)
         # Two entries are appended for the padded choices to point at.
-        mask = jnp.append(full_mask(self.env, agent, timestep), np.array([False, True]))
+        mask = jnp.append(full_mask(own, timestep.action_mask, agent), np.array([False, True]))
         return mask[_mask_sources(own, self.action_space(agent))]
 
 

@@ -9,11 +9,11 @@ from numpy.typing import ArrayLike
 
 from zoo_bridge.core import Env, TimeStep, Wrapper, WrapperState
 from zoo_bridge.core.env import Actions, State
-from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError
+from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, real_number
 from zoo_bridge.wrappers._moments import merged
 from zoo_bridge.wrappers._order import refuse_outside
 from zoo_bridge.wrappers._running import WHOLE, Running, RunningWrapper
-from zoo_bridge.wrappers._spaces import real_number, unbounded
+from zoo_bridge.wrappers._spaces import unbounded
 
 
 class NormalizeVecReward(RunningWrapper):

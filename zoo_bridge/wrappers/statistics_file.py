@@ -1,9 +1,7 @@
 """Running statistics in a safetensors file."""
 
-import contextlib
 import json
 import os
-import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +12,7 @@ import safetensors.numpy
 
 from zoo_bridge.core.env import Statistics
 from zoo_bridge.core.errors import InvalidArgumentError, StorageError
+from zoo_bridge.core.files import write_atomically
 from zoo_bridge.core.node import PyTree
 
 _FORMAT = "zoo_bridge.statistics"
@@ -34,19 +33,11 @@ def save_statistics(statistics: Statistics, path: str | os.PathLike[str]) -> Non
         dict(_tensors(statistics, [])), {"format": _FORMAT, "version": str(_VERSION)}
     )
     target = Path(path)
-    draft = target.parent / f".{uuid.uuid4().hex}.tmp"
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
     except OSError as error:
         raise StorageError(f"Cannot write the statistics to {target}: {error}") from error
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+    write_atomically(target, content)
 
 
 def load_statistics(path: str | os.PathLike[str]) -> dict[str, PyTree]:

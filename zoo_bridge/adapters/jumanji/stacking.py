@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import Space
 
 from zoo_bridge.core import Env
+from zoo_bridge.core.env import alike
 from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, unknown_id
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import bounds, same_spaces
@@ -62,7 +63,4 @@ def merge_space(spaces: Mapping[str, Space]) -> Space:
 
 def is_homogenous(env: Env) -> bool:
     """Whether all agents have one observation space and one action space, bounds included."""
-    return all(
-        same_spaces(map(space_of, env.agents))
-        for space_of in (env.observation_space, env.action_space)
-    )
+    return alike(env, env.agents)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import softmax
 
+from zoo_bridge.core.errors import real_number
 from zoo_bridge.policies.policy_info import (
     BanditPolicyType,
     InfoFields,
@@ -18,7 +19,7 @@ from zoo_bridge.policies.policy_info import (
     set_bandit_policy_type,
 )
 from zoo_bridge.policies.selection import masked_argmax
-from zoo_bridge.selfplay.matchmaking.base import Matchmaker, Spec, in_range
+from zoo_bridge.selfplay.matchmaking.base import Matchmaker, Spec
 from zoo_bridge.selfplay.matchmaking.estimates import Estimates, chance_of_highest, estimate
 
 _argmax = jax.jit(masked_argmax)
@@ -108,7 +109,7 @@ class EpsilonGreedy(Bandit):
 
     def __init__(self, epsilon: float = 0.1, *, linear: bool = False, decay: float = 0.99) -> None:
         super().__init__(linear=linear, decay=decay)
-        self.epsilon = in_range("epsilon", epsilon, 0, 1)
+        self.epsilon = real_number("epsilon", epsilon, 0, 1)
 
     def _distribution(self, arms: Estimates) -> np.ndarray:
         best = _tied_for_best(arms.mean)
@@ -129,7 +130,7 @@ class Boltzmann(Bandit):
         self, temperature: float = 0.1, *, linear: bool = False, decay: float = 0.99
     ) -> None:
         super().__init__(linear=linear, decay=decay)
-        self.temperature = in_range("temperature", temperature, 1e-9)
+        self.temperature = real_number("temperature", temperature, 1e-9)
 
     def _distribution(self, arms: Estimates) -> np.ndarray:
         return softmax(arms.mean / self.temperature)
@@ -140,7 +141,7 @@ class UCB(Bandit):
 
     def __init__(self, alpha: float = 2.0, *, linear: bool = False, decay: float = 0.99) -> None:
         super().__init__(linear=linear, decay=decay)
-        self.alpha = in_range("alpha", alpha, 0)
+        self.alpha = real_number("alpha", alpha, 0)
 
     def _optimistic(self, arms: Estimates) -> np.ndarray:
         return arms.mean + self.alpha * arms.deviation
@@ -157,7 +158,7 @@ class Thompson(Bandit):
 
     def __init__(self, alpha: float = 1.0, *, linear: bool = False, decay: float = 0.99) -> None:
         super().__init__(linear=linear, decay=decay)
-        self.alpha = in_range("alpha", alpha, 1e-3)
+        self.alpha = real_number("alpha", alpha, 1e-3)
 
     def _distribution(self, arms: Estimates) -> np.ndarray:
         return chance_of_highest(arms.mean, self.alpha * arms.deviation)
@@ -182,7 +183,7 @@ class Falcon(Bandit):
         self, gamma: float | None = None, *, linear: bool = False, decay: float = 0.99
     ) -> None:
         super().__init__(linear=linear, decay=decay)
-        self.gamma = None if gamma is None else in_range("gamma", gamma, 0)
+        self.gamma = None if gamma is None else real_number("gamma", gamma, 0)
 
     def _distribution(self, arms: Estimates) -> np.ndarray:
         count, best = len(arms.mean), _best(arms.mean)

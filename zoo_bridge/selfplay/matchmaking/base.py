@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from zoo_bridge.core.errors import InvalidArgumentError
+from zoo_bridge.core.errors import InvalidArgumentError, real_number
 from zoo_bridge.policies.policy_info import PerArmPolicyInfo, PolicyInfo
 from zoo_bridge.selfplay.matchmaking.results import Results
 from zoo_bridge.selfplay.spec import as_generator
@@ -34,7 +34,7 @@ class Matchmaker(ABC):
     """
 
     def __init__(self, *, decay: float = 0.99) -> None:
-        self._results = Results(in_range("decay", decay, 0, 1))
+        self._results = Results(real_number("decay", decay, 0, 1))
 
     @abstractmethod
     def weights(self, spec: Spec) -> ArrayLike:
@@ -119,11 +119,3 @@ class Matchmaker(ABC):
     ) -> tuple[int, PolicyInfo | PerArmPolicyInfo]:
         index = int(generator.choice(len(probabilities), p=probabilities))
         return index, PolicyInfo(log_probability=np.log(probabilities[index]))
-
-
-def in_range(name: str, value: Any, low: float, high: float = np.inf) -> float:
-    """`value` as a float, or an error that names the setting and its range."""
-    if isinstance(value, int | float | np.number) and low <= value <= high and np.isfinite(value):
-        return float(value)
-    bounds = f"of at least {low}" if high == np.inf else f"from {low} to {high}"
-    raise InvalidArgumentError(f"{name} must be a finite number {bounds}, not {value!r}.")

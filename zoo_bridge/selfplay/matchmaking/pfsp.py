@@ -2,8 +2,8 @@
 
 from numpy.typing import ArrayLike
 
-from zoo_bridge.core.errors import unknown_id
-from zoo_bridge.selfplay.matchmaking.base import Matchmaker, Spec, in_range
+from zoo_bridge.core.errors import real_number, unknown_id
+from zoo_bridge.selfplay.matchmaking.base import Matchmaker, Spec
 
 _WEIGHTINGS = {"hard": lambda x: (1 - x) ** 2, "even": lambda x: x * (1 - x)}
 
@@ -23,7 +23,7 @@ class PFSP(Matchmaker):
         if weighting not in _WEIGHTINGS:
             raise unknown_id("weighting", weighting, _WEIGHTINGS)
         self.weighting = weighting
-        self.floor = in_range("floor", floor, 0)
+        self.floor = real_number("floor", floor, 0)
 
     def weights(self, spec: Spec) -> ArrayLike:
         weight = _WEIGHTINGS[self.weighting]

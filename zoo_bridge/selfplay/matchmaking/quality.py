@@ -6,7 +6,8 @@ from typing import Any
 from numpy.typing import ArrayLike
 from scipy.special import softmax
 
-from zoo_bridge.selfplay.matchmaking.base import Matchmaker, Spec, in_range
+from zoo_bridge.core.errors import real_number
+from zoo_bridge.selfplay.matchmaking.base import Matchmaker, Spec
 from zoo_bridge.selfplay.matchmaking.results import finite
 
 # A pinned opponent is played however unlikely it is, and a win against it must stay finite.
@@ -22,7 +23,7 @@ class Quality(Matchmaker):
 
     def __init__(self, learning_rate: float = 0.01, *, decay: float = 0.99) -> None:
         super().__init__(decay=decay)
-        self.learning_rate = in_range("learning_rate", learning_rate, 0)
+        self.learning_rate = real_number("learning_rate", learning_rate, 0)
         self._qualities: dict[str, float] = {}
         self._drawn_with: dict[str, float] = {}
 

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from zoo_bridge.core.errors import whole_number
-from zoo_bridge.selfplay.matchmaking.base import Matchmaker, Spec, in_range
+from zoo_bridge.core.errors import real_number, whole_number
+from zoo_bridge.selfplay.matchmaking.base import Matchmaker, Spec
 
 
 class Fixed(Matchmaker):
@@ -28,7 +28,7 @@ class Window(Matchmaker):
     def __init__(self, size: int = 10, latest: float = 0.5, *, decay: float = 0.99) -> None:
         super().__init__(decay=decay)
         self.size = whole_number("size", size)
-        self.latest = in_range("latest", latest, 0, 1)
+        self.latest = real_number("latest", latest, 0, 1)
 
     def weights(self, spec: Spec) -> ArrayLike:
         weights = np.zeros(len(spec.policy_ids))

@@ -6,8 +6,13 @@ import reprlib
 from collections import Counter
 from typing import Any, NamedTuple
 
+from zoo_bridge.core.documents import (
+    Fields,
+    decode_document,
+    encode_document,
+    is_rounded_distribution,
+)
 from zoo_bridge.core.errors import StorageError
-from zoo_bridge.selfplay.store.documents import Fields, decode_document, encode_document
 from zoo_bridge.selfplay.store.records import MAX_POLICIES, StoredEntry, StoredPool, normalized
 from zoo_bridge.selfplay.store.spaces import space_from_json, space_to_json
 
@@ -113,9 +118,7 @@ def _mixture(shares: list[float | None], where: str) -> tuple[float, ...] | None
     if all(share is None for share in shares):
         return None
     weights = [share or 0.0 for share in shares]
-    # As far off as rounding each to two places can be, but never by a whole policy's worth.
-    slack = min(0.005 * len(weights), 0.05) + 1e-9
-    if min(weights) < 0 or abs(sum(weights) - 1) > slack:
+    if not is_rounded_distribution(weights):
         raise StorageError(
             f"{where}: the probabilities must be at least 0 and sum to 1, but "
             f"{reprlib.repr(weights)} sum to {sum(weights):.6g}. For a uniform mixture, set them "

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from zoo_bridge.core.documents import MAX_DOCUMENT_BYTES
 from zoo_bridge.core.errors import (
     IncompatibleError,
     InvalidArgumentError,
@@ -15,9 +16,8 @@ from zoo_bridge.core.errors import (
     ZooBridgeError,
     unknown_id,
 )
+from zoo_bridge.core.files import as_folder, read_limited
 from zoo_bridge.policies import Policy
-from zoo_bridge.selfplay.store.documents import MAX_DOCUMENT_BYTES
-from zoo_bridge.selfplay.store.files import as_folder, read_limited
 from zoo_bridge.selfplay.store.kinds import KINDS, build_policy
 from zoo_bridge.selfplay.store.manifest import MANIFEST, decode_manifest
 from zoo_bridge.selfplay.store.records import PolicySource, StoredEntry, StoredPool

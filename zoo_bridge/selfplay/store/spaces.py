@@ -7,9 +7,9 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
+from zoo_bridge.core.documents import Fields
 from zoo_bridge.core.errors import StorageError, ZooBridgeError
 from zoo_bridge.core.spaces import map_space
-from zoo_bridge.selfplay.store.documents import Fields
 
 MAX_SPACE_SIZE = 2**24
 _DTYPES = {np.dtype(code).name for code in "?bBhHiIqQefd"}
@@ -105,7 +105,8 @@ def _box(fields: Fields, shape: tuple[int, ...]) -> Box:
 
     def bound(name: str) -> np.ndarray:
         values = fields.take(name, object)
-        array = np.array(values, dtype) if dtype.startswith("float") else _whole(values, dtype)
+        with np.errstate(over="raise"):
+            array = np.array(values, dtype) if dtype.startswith("float") else _whole(values, dtype)
         return array.reshape(shape) if array.ndim else np.full(shape, array)
 
     return Box(bound("low"), bound("high"), shape, dtype)

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
+from zoo_bridge.core.documents import decode_document, encode_document
 from zoo_bridge.core.errors import StorageError, UnsupportedError
-from zoo_bridge.selfplay.store.documents import decode_document, encode_document
-from zoo_bridge.selfplay.store.files import read_limited, remove_partial_files
+from zoo_bridge.core.files import read_limited, remove_partial_files
 
 WEIGHTS = "weights"
 MAX_FILE_BYTES = 2**32

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from zoo_bridge.core.errors import StorageError
-from zoo_bridge.selfplay.store.files import as_folder, locked, write_atomically
+from zoo_bridge.core.files import as_folder, locked, write_atomically
 from zoo_bridge.selfplay.store.kinds import describe_policy
 from zoo_bridge.selfplay.store.manifest import MANIFEST, Reference, decode_manifest, encode_manifest
 from zoo_bridge.selfplay.store.merging import check_same_pool, merge

@@ -85,3 +85,21 @@ def locked(folder: Path) -> Iterator[None]:
         ) from error
     except OSError as error:
         raise StorageError(f"Cannot save to the folder {folder}: {error}.") from error
+
+
+@contextlib.contextmanager
+def only_writer(folder: Path) -> Iterator[None]:
+    """Create `folder`, and keep other runs out of it. The lock ends with its process."""
+    lock = filelock.FileLock(folder / ".lock", timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout as error:
+        raise StorageError(f"Another run is writing to {folder}. Use another folder.") from error
+    except OSError as error:
+        raise StorageError(f"Cannot write to the folder {folder}: {error}.") from error
+    try:
+        remove_partial_files(folder)
+        yield
+    finally:
+        lock.release()

@@ -4,7 +4,7 @@ import json
 import math
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -132,3 +132,9 @@ def _finite(text: str) -> float:
     if not math.isfinite(number := float(text)):
         raise ValueError(f"{text[:20]} is not a finite number")
     return number
+
+
+def is_rounded_distribution(shares: Collection[float]) -> bool:
+    """As far off as rounding each to two places can be, but never by a whole policy's worth."""
+    slack = min(0.005 * len(shares), 0.05) + 1e-9
+    return abs(sum(shares) - 1) <= slack and min(shares) >= 0
