@@ -49,6 +49,7 @@ OPERATIONS = {
             for ask in (jnp.any, lambda x, a: (~x).all(a))
         ),
         (jnp.arange(70) == 23 * at[:, None]).any(1),
+        (jnp.arange(70) < 23 * at[:, None]).sum(1),
         t.min(0, keepdims=True),
     ],
     "running totals": lambda t, at: [t.cumsum(0), t.cumsum(2), lax.cummax(t, 1, reverse=True)],
@@ -141,6 +142,7 @@ def _across_copies(tables, at):
             tables.at[at[:, 1]].add(tables),
             tables.at[at[:, 1]].set(tables),
         ),
+        jax.vmap(lambda table: lax.psum((table, table[0]), "copies"), axis_name="copies")(tables),
         *(tables.sum(0), tables.cumsum(0), tables[::-1], tables.reshape(-1, 2)),
         lax.scan(lambda total, table: (total + table, total), tables[0], tables),
     ]
@@ -149,6 +151,19 @@ def _across_copies(tables, at):
 @pytest.mark.parametrize("copies", COPIES)
 def test_operations_across_the_copies_give_the_same(in_lanes, copies):
     _require_same(_across_copies, copies, *_inputs(copies))
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_a_constant_may_have_an_axis_as_long_as_the_copies(in_lanes, name):
+    shared, indices = jnp.asarray(SHARED), _inputs(4)[1]
+    _require_same(jax.vmap(lambda at: OPERATIONS[name](shared, at)), 4, indices)
+
+
+def test_shared_weights_are_not_laid_out_anew(in_lanes):
+    weights = jnp.ones((5, 3, 2))
+    pick = vectorized(lambda at: at @ lax.dynamic_index_in_dim(weights, at[0, 0], 0, False), 5)
+    found = survey.equations(jax.make_jaxpr(pick)(_inputs(5)[1]).jaxpr)
+    assert max(survey.size_of(result) for one in found for result in one.outvars) < weights.size
 
 
 @pytest.mark.parametrize("seed", range(8))

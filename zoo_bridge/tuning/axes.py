@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+import jax.numpy as jnp
 from jax import lax
 
 from zoo_bridge.tuning.lanes import Laid, arranged, places, without
@@ -20,7 +21,7 @@ _REDUCTIONS = (
     *("reduce_sum", "reduce_prod", "reduce_max", "reduce_min"),
     *("reduce_and", "reduce_or", "reduce_xor", "argmax", "argmin"),
 )
-_PIECE, _MOST_PIECES = 32, 8
+_PIECE, _MOST_IN_PIECES = 32, 256
 ARITHMETIC = frozenset((*_ELEMENTWISE, *_REDUCTIONS, "select_n"))
 
 
@@ -98,10 +99,11 @@ def _dropping(name: str) -> Rule:
     return rule
 
 
-def _any_or_all(op: Operation) -> list[Laid]:
+def _exact_reduction(op: Operation) -> list[Laid]:
     """In pieces, since XLA makes a longer reduction a slow tree, which only helps floats."""
     (operand,), axes = op.operands, op.params["axes"]
-    if len(axes) != 1 or not _PIECE < (size := operand.shape[axes[0]]) <= _PIECE * _MOST_PIECES:
+    size = operand.shape[axes[0]] if len(axes) == 1 else 0
+    if jnp.issubdtype(operand.stored.dtype, jnp.inexact) or not _PIECE < size <= _MOST_IN_PIECES:
         return _dropping("axes")(op)
     axis, order = operand.order.index(axes[0]), without(operand.order, axes)
     pieces = [
@@ -144,6 +146,7 @@ def _dynamic_update(op: Operation) -> list[Laid]:
 RULES: dict[str, Rule] = {
     **dict.fromkeys(_ELEMENTWISE, _elementwise),
     **dict.fromkeys(_REDUCTIONS, _dropping("axes")),
+    **dict.fromkeys(("reduce_and", "reduce_or", "reduce_sum"), _exact_reduction),
     **dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "split"), _along("axis")),
     "bitcast_convert_type": _bitcast,
     "broadcast_in_dim": _broadcast,
@@ -152,8 +155,6 @@ RULES: dict[str, Rule] = {
     "dynamic_update_slice": _dynamic_update,
     "iota": _iota,
     "pad": _by_axis("padding_config"),
-    "reduce_and": _any_or_all,
-    "reduce_or": _any_or_all,
     "reshape": _reshape,
     "rev": _reverse,
     "select_n": _select,

@@ -66,6 +66,10 @@ class Laid:
             return self.stored
         return jnp.transpose(self.stored, places(order, self.order))
 
+    def in_lanes(self, copies: int | None) -> "Laid":
+        order = order_of(self.shape, copies)
+        return self if order == self.order else Laid(self.at(order), order, self.uniform)
+
     def broadcast(self, shape: Sequence[int], axes: Sequence[int], order: Order) -> "Laid":
         """`lax.broadcast_in_dim(value, shape, axes)`."""
         kept = [axis for axis in order if axis in axes]

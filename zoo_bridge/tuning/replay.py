@@ -1,6 +1,5 @@
 """Traces a function, and runs its operations again in the forms that suit the CPU."""
 
-import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -33,7 +32,8 @@ def vectorized(function: Callable[..., T], copies: int) -> Callable[..., T]:
         leaves = jax.tree.leaves(arguments)
         lanes = copies if suits_lanes(traced.jaxpr, copies) else None
         try:
-            results = [one.value for one in _replayed(traced, [*map(Laid.of, leaves)], lanes)]
+            laid = [Laid.of(leaf).in_lanes(lanes) for leaf in leaves]
+            results = [one.value for one in _replayed(traced, laid, lanes)]
         except Exception as error:  # JAX does not promise how its operations are spelled
             warnings.warn(
                 f"zoo_bridge could not tune this game under JAX {jax.__version__}, so it runs "
@@ -51,36 +51,28 @@ def _replayed(traced: Any, arguments: Sequence[Laid], copies: int | None) -> lis
 
     def keep(variables: Sequence[Any], results: Sequence[Laid]) -> None:
         for variable, result in zip(variables, results, strict=True):
-            if result.shape != (shape := shape_of(variable)):
+            if result.shape != shape_of(variable):
                 raise TypeError(f"{variable} came out with the shape {result.shape}")
-            if result.order != (order := order_of(shape, copies)):
-                result = dataclasses.replace(result, stored=result.at(order), order=order)
             values[variable] = result
 
     def read(atoms: Sequence[Any]) -> list[Laid]:
-        return [
-            _literal(atom, copies) if isinstance(atom, Literal) else values[atom] for atom in atoms
-        ]
+        return [Laid.of(atom.val) if isinstance(atom, Literal) else values[atom] for atom in atoms]
 
     jaxpr = traced.jaxpr
+    # Constants stay as they are: an axis of opponents' weights may be as long as that of copies.
     keep(jaxpr.constvars, [*map(Laid.of, traced.consts)])
     keep(jaxpr.invars, arguments)
     for equation in jaxpr.eqns:
         op = Operation(equation, read(equation.invars), copies)
         with equation.ctx.manager:
-            keep(equation.outvars, _rule_for(op)(op))
+            keep(equation.outvars, [result.in_lanes(copies) for result in _rule_for(op)(op)])
     return read(jaxpr.outvars)
-
-
-def _literal(literal: Any, copies: int | None) -> Laid:
-    order = order_of(shape_of(literal), copies)
-    return Laid(Laid.of(literal.val).at(order), order)
 
 
 def _rule_for(op: Operation) -> Rule:
     name = op.equation.primitive.name
-    if name in _NESTING:
-        return _NESTING[name]
+    if name in _ALWAYS:
+        return _ALWAYS[name]
     shapes = [shape_of(atom) for atom in (*op.equation.invars, *op.equation.outvars)]
     if any(0 in shape for shape in shapes):
         return Operation.unchanged
@@ -91,8 +83,9 @@ def _rule_for(op: Operation) -> Rule:
     return Operation.unchanged
 
 
-def _stored(laid: Sequence[Laid]) -> list[Any]:
-    return [one.stored for one in laid]
+def _stored(laid: Sequence[Laid], copies: int | None) -> list[Any]:
+    """In the order that `_as_laid` expects."""
+    return [one.in_lanes(copies).stored for one in laid]
 
 
 def _as_laid(stored: Sequence[Any], variables: Sequence[Any], copies: int | None) -> list[Laid]:
@@ -109,7 +102,7 @@ def _cond(op: Operation) -> list[Laid]:
         return op.unchanged()
     index, *operands = op.operands
     branches = [
-        lambda branch=branch: _stored(_replayed(branch, operands, op.copies))
+        lambda branch=branch: _stored(_replayed(branch, operands, op.copies), op.copies)
         for branch in op.params["branches"]
     ]
     return _as_laid(lax.switch(index.stored, branches), op.equation.outvars, op.copies)
@@ -125,19 +118,19 @@ def _while(op: Operation) -> list[Laid]:
 
     def turn(carry: list[Any]) -> list[Any]:
         arguments = [*op.operands[asked:fixed], *carried(carry)]
-        after = _replayed(op.params["body_jaxpr"], arguments, op.copies)
+        after = _stored(_replayed(op.params["body_jaxpr"], arguments, op.copies), op.copies)
         if not shape_of(op.params["cond_jaxpr"].jaxpr.outvars[0]):
-            return _stored(after)
+            return after
         # Under `vmap`, each copy stops by itself. The condition's axes are the leading ones.
         flags = goes_on(carry)
         return [
             lax.select(
                 flags.broadcast(new.shape, sorted(flags.order), new.order).stored, new.stored, old
             )
-            for new, old in zip(after, carry, strict=True)
+            for new, old in zip(carried(after), carry, strict=True)
         ]
 
-    start = _stored(op.operands[fixed:])
+    start = _stored(op.operands[fixed:], op.copies)
     return carried(lax.while_loop(lambda carry: jnp.any(goes_on(carry).stored), turn, start))
 
 
@@ -159,13 +152,13 @@ def _scan(op: Operation) -> list[Laid]:
 
     def turn(carry: list[Any], items: list[Any]) -> tuple[list[Any], list[Any]]:
         arguments = [*op.operands[:fixed], *_as_laid(carry + items, taken[fixed:], op.copies)]
-        results = _stored(_replayed(body, arguments, op.copies))
+        results = _stored(_replayed(body, arguments, op.copies), op.copies)
         return results[:carried], results[carried:]
 
     sequences = zip(op.operands[whole:], taken[whole:], strict=True)
     end, stacked = lax.scan(
         turn,
-        _stored(op.operands[fixed:whole]),
+        _stored(op.operands[fixed:whole], op.copies),
         [sequence.at(by_turn(item)) for sequence, item in sequences],
         **{name: op.params[name] for name in ("length", "reverse", "unroll")},
     )
@@ -176,11 +169,20 @@ def _scan(op: Operation) -> list[Laid]:
     ]
 
 
+def _sum_over_copies(op: Operation) -> list[Laid]:
+    """`vmap` leaves a `psum` over a numbered axis, which unlike one over devices fits a kernel."""
+    over = op.params["axes"]
+    if not all(isinstance(axis, int) for axis in over):
+        return op.unchanged()
+    return [Laid.of(lax.reduce_sum(operand.value, over)) for operand in op.operands]
+
+
 _LAYOUT = axes.RULES | indexing.RULES
-_NESTING: dict[str, Rule] = {
+_ALWAYS: dict[str, Rule] = {
     "jit": functools.partial(_call, "jaxpr"),
     "custom_jvp_call": functools.partial(_call, "call_jaxpr"),
     "cond": _cond,
     "while": _while,
     "scan": _scan,
+    "psum": _sum_over_copies,
 }
