@@ -23,6 +23,8 @@ FOLDER = CHECKOUT / ".venv-matrix"
 CORE_TESTS = (
     "tests/core",
     "tests/runner",
+    "tests/tuning/test_kernel.py",
+    "tests/tuning/test_replay.py",
     "tests/adapters",
     "--ignore=tests/adapters/test_jumanji.py",
     "tests/ecosystem/test_gymnasium.py",

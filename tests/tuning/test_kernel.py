@@ -35,10 +35,18 @@ def test_a_kernel_gives_what_jit_gives(function):
         jnp.sort,
         lambda x: jax.pure_callback(np.negative, x, x),
         lambda x: lax.cond(x[0] > 0, jnp.sort, jnp.negative, x),
+        lambda x: jnp.convolve(x, x),
         lambda x: jnp.resize(x, 2**20).sum(),
         lambda x: (jnp.resize(x, (128, 128)) @ jnp.resize(x, (128, 128))).sum(),
     ],
-    ids=["a sort", "a callback", "a sort in a branch", "a large array", "a large product"],
+    ids=[
+        "a sort",
+        "a callback",
+        "a sort in a branch",
+        "a convolution",
+        "a large array",
+        "a large product",
+    ],
 )
 def test_what_a_kernel_cannot_do_well_is_left_to_xla(function):
     values = np.array([3, 1, 2], np.int32)

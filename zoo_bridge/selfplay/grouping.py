@@ -17,7 +17,7 @@ def take(stack: PyTree, slot: Array) -> PyTree:
 
 def _block_size(copies: int, slots: int) -> int:
     """About as many rows as share an opponent: fewer cost loop turns, more cost idle rows."""
-    return min(copies, max(4, min(64, 2 * copies // slots)))
+    return min(copies, max(4, min(64, 4 * copies // slots)))
 
 
 def grouped(

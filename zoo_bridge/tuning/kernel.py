@@ -14,17 +14,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.tuning import axes, indexing, threefry
 from zoo_bridge.tuning.options import is_known, tuned_jit, tuning_wanted
 from zoo_bridge.tuning.survey import equations, shape_of, size_of
 
-# Neither the newer code generator nor a loop that is shared among threads works inside a kernel.
-_OPTIONS = {
-    "xla_cpu_use_fusion_emitters": False,
+# Handing a small array to another thread takes longer than working on it.
+_ONE_THREAD = {
+    "xla_cpu_multi_thread_eigen": False,
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }
+# Neither the newer code generator nor work that is shared among threads runs inside a kernel.
+_OPTIONS = {"xla_cpu_use_fusion_emitters": False, **_ONE_THREAD}
 # Anything else may need XLA's runtime, as sorts, callbacks and sums over devices do.
 _SELF_CONTAINED = {
     *axes.RULES,
@@ -36,6 +39,7 @@ _SELF_CONTAINED = {
 # A kernel has one core and plain loops, so larger arrays and products are better left to XLA.
 _MOST_ELEMENTS = 2**19
 _MOST_PRODUCTS = 2**18
+_MOST_PRODUCTS_ON_ONE_THREAD = 2**21
 
 
 def kernel_jit(function: Callable[..., Any], out_shardings: Any = None) -> Callable[..., Any]:
@@ -48,10 +52,13 @@ def kernel_jit(function: Callable[..., Any], out_shardings: Any = None) -> Calla
     def call(*arguments: PyTree) -> Any:
         nonlocal chosen
         if chosen is None:
-            if suits_one_kernel(traced.trace(*arguments).jaxpr.jaxpr):
+            whole = traced.trace(*arguments).jaxpr.jaxpr
+            live, _ = dce_jaxpr(whole, [True] * len(whole.outvars))
+            if suits_one_kernel(live):
                 chosen = _as_one_kernel(traced, out_shardings)
             else:
-                chosen = tuned_jit(traced, out_shardings=out_shardings)
+                also = _ONE_THREAD if _is_small(live, _MOST_PRODUCTS_ON_ONE_THREAD) else {}
+                chosen = tuned_jit(traced, also, out_shardings=out_shardings)
         return chosen(*arguments)
 
     return call
@@ -92,17 +99,23 @@ def _first_is_set(array: Array) -> Array:
 
 
 def suits_one_kernel(jaxpr: Any) -> bool:
+    names = {one.primitive.name for one in equations(jaxpr)}
+    return names <= _SELF_CONTAINED and _is_small(jaxpr, _MOST_PRODUCTS)
+
+
+def _is_small(jaxpr: Any, most_products: int) -> bool:
     found = list(equations(jaxpr))
     # What a scan stacks is computed in the small pieces of its body.
     results = (result for one in found if one.primitive.name != "scan" for result in one.outvars)
-    return (
-        all(one.primitive.name in _SELF_CONTAINED for one in found)
-        and all(size_of(result) <= _MOST_ELEMENTS for result in results)
-        and sum(map(_products, found)) <= _MOST_PRODUCTS
-    )
+    largest = max(map(size_of, results), default=0)
+    return largest <= _MOST_ELEMENTS and sum(map(_products, found)) <= most_products
 
 
 def _products(equation: Any) -> int:
+    if equation.primitive.name == "conv_general_dilated":
+        filters = equation.invars[1]
+        channels = shape_of(filters)[equation.params["dimension_numbers"].rhs_spec[0]]
+        return size_of(equation.outvars[0]) * size_of(filters) // channels
     if equation.primitive.name != "dot_general":
         return 0
     (summed, _), _ = equation.params["dimension_numbers"]
