@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 from jax import lax
 
-from zoo_bridge.tuning import kernel, kernel_jit
+from zoo_bridge.tuning import kernel, kernel_jit, survey
 
 
 def _suits(function, *arguments):
-    return kernel.suits_one_kernel(jax.make_jaxpr(function)(*arguments).jaxpr)
+    return kernel.suits_one_kernel(
+        [*survey.live_equations(jax.make_jaxpr(function)(*arguments).jaxpr)]
+    )
 
 
 def _game(board, key, unused, empty):
@@ -17,10 +19,14 @@ def _game(board, key, unused, empty):
     return lax.cond(board[0] > 3, jnp.cumsum, jnp.negative, board + noise), empty, board @ board
 
 
+def _idle_sort(board, *_):
+    return lax.while_loop(lambda b: b[0] < 5, lambda b: (jnp.sort(b), b + 1)[1], board)
+
+
 @pytest.mark.parametrize(
     "function",
-    [_game, lambda *given: given[0], lambda *given: jnp.ones(3), lambda *given: given[2:]],
-    ids=["a game", "an argument", "a constant", "no work"],
+    [_game, _idle_sort, lambda *given: given[0], lambda *_: jnp.ones(3), lambda *given: given[2:]],
+    ids=["a game", "an unused sort", "an argument", "a constant", "no work"],
 )
 def test_a_kernel_gives_what_jit_gives(function):
     arguments = np.arange(6), jax.random.key(1), np.float32(np.nan), np.zeros((0, 2), np.float32)

@@ -14,12 +14,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.interpreters.partial_eval import dce_jaxpr
 
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.tuning import axes, indexing, threefry
 from zoo_bridge.tuning.options import is_known, tuned_jit, tuning_wanted
-from zoo_bridge.tuning.survey import equations, shape_of, size_of
+from zoo_bridge.tuning.survey import live_equations, shape_of, size_of
 
 # Handing a small array to another thread takes longer than working on it.
 _ONE_THREAD = {
@@ -52,8 +51,7 @@ def kernel_jit(function: Callable[..., Any], out_shardings: Any = None) -> Calla
     def call(*arguments: PyTree) -> Any:
         nonlocal chosen
         if chosen is None:
-            whole = traced.trace(*arguments).jaxpr.jaxpr
-            live, _ = dce_jaxpr(whole, [True] * len(whole.outvars))
+            live = list(live_equations(traced.trace(*arguments).jaxpr.jaxpr))
             if suits_one_kernel(live):
                 chosen = _as_one_kernel(traced, out_shardings)
             else:
@@ -98,13 +96,12 @@ def _first_is_set(array: Array) -> Array:
     return array.ravel()[0] != 0
 
 
-def suits_one_kernel(jaxpr: Any) -> bool:
-    names = {one.primitive.name for one in equations(jaxpr)}
-    return names <= _SELF_CONTAINED and _is_small(jaxpr, _MOST_PRODUCTS)
+def suits_one_kernel(found: list[Any]) -> bool:
+    names = {one.primitive.name for one in found}
+    return names <= _SELF_CONTAINED and _is_small(found, _MOST_PRODUCTS)
 
 
-def _is_small(jaxpr: Any, most_products: int) -> bool:
-    found = list(equations(jaxpr))
+def _is_small(found: list[Any], most_products: int) -> bool:
     # What a scan stacks is computed in the small pieces of its body.
     results = (result for one in found if one.primitive.name != "scan" for result in one.outvars)
     largest = max(map(size_of, results), default=0)

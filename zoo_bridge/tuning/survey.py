@@ -10,6 +10,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax.extend.core import jaxprs_in_params
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from zoo_bridge.tuning import axes
 
@@ -25,6 +26,14 @@ def equations(jaxpr: Any) -> Iterator[Any]:
         yield equation
         for inner in jaxprs_in_params(equation.params):
             yield from equations(inner)
+
+
+def live_equations(jaxpr: Any) -> Iterator[Any]:
+    """Those that the compiler will keep. JAX's own pruning does not look into a `while`."""
+    for equation in dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0].eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from live_equations(inner)
 
 
 def shape_of(variable: Any) -> tuple[int, ...]:
