@@ -201,7 +201,7 @@ def test_a_save_that_fails_leaves_the_old_file(tmp_path):
     handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
     try:
-        with pytest.raises(StorageError, match="Cannot write"):
+        with pytest.raises(StorageError, match="cannot be written"):
             save_statistics({"reward": {"mean": np.zeros(2**18)}}, path)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
