@@ -44,11 +44,12 @@ class SingleCopyAdapter(Adapter):
         self._over = False
         if env.state_space is not None:
             self.state_space = env.state_space
+            self._typed_state = InSpaceDtypes(env.state_space)
 
     def state(self) -> Any:
         """The global state, in `state_space`."""
         batch = self._runner.global_state()
-        return InSpaceDtypes(self.state_space)(jax.tree.map(lambda leaf: leaf[0, ...], batch))
+        return self._typed_state(jax.tree.map(lambda leaf: leaf[0, ...], batch))
 
     def render(self) -> Any:
         return self._render_first()

@@ -73,33 +73,37 @@ def remove_partial_files(folder: Path) -> None:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Create `folder` and be its only writer. The lock ends with the process that holds it."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(folder / ".lock", timeout=LOCK_SECONDS):
-            remove_partial_files(folder)
-            yield
-    except filelock.Timeout as error:
-        raise StorageError(
-            f"Another process has been saving to {folder} for {LOCK_SECONDS} seconds."
-        ) from error
-    except OSError as error:
-        raise StorageError(f"Cannot save to the folder {folder}: {error}.") from error
+    """Hold `folder` for one save, after waiting for other savers."""
+    busy = f"Another process has been saving to {folder} for {LOCK_SECONDS} seconds."
+    with _holding(folder, LOCK_SECONDS, busy), _reporting(folder):
+        yield
+
+
+def only_writer(folder: Path) -> contextlib.AbstractContextManager[None]:
+    """Hold `folder` for a whole run. Another run is refused at once."""
+    return _holding(folder, 0, f"Another run is writing to {folder}. Use another folder.")
 
 
 @contextlib.contextmanager
-def only_writer(folder: Path) -> Iterator[None]:
-    """Create `folder`, and keep other runs out of it. The lock ends with its process."""
-    lock = filelock.FileLock(folder / ".lock", timeout=0)
-    try:
+def _holding(folder: Path, seconds: float, busy: str) -> Iterator[None]:
+    """Create `folder` and be its only writer. The lock ends with the process that holds it."""
+    lock = filelock.FileLock(folder / ".lock", timeout=seconds)
+    with _reporting(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except filelock.Timeout as error:
-        raise StorageError(f"Another run is writing to {folder}. Use another folder.") from error
-    except OSError as error:
-        raise StorageError(f"Cannot write to the folder {folder}: {error}.") from error
+        try:
+            lock.acquire()
+        except filelock.Timeout as error:
+            raise StorageError(busy) from error
     try:
         remove_partial_files(folder)
         yield
     finally:
         lock.release()
+
+
+@contextlib.contextmanager
+def _reporting(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"Cannot save to the folder {folder}: {error}.") from error

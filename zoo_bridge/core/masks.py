@@ -1,7 +1,5 @@
 """Action masks. A mask is one bool vector: the masks of the action's components, concatenated."""
 
-from collections.abc import Mapping
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -44,11 +42,11 @@ def flat_mask(space: Space, mask: PyTree) -> Array:
     return jnp.concatenate([part.ravel() for part in parts])
 
 
-def full_mask(space: Space, masks: Mapping[str, PyTree], agent: str) -> Array:
+def full_mask(space: Space, mask: PyTree | None) -> Array:
     """An agent's mask as one vector, all true where the game gives it none."""
-    if agent not in masks:
+    if mask is None:
         return jnp.ones(sum(component_sizes(space)), bool)
-    return flat_mask(space, masks[agent])
+    return flat_mask(space, mask)
 
 
 def playable_mask(space: Space, mask: Array, acting: Array) -> Array:

@@ -46,6 +46,7 @@ class MatrixGame(Env):
         self.state_space = Box(0.0, 1.0, (sum(table.shape[:2]) + 1,), np.float32)
 
     def observation_space(self, agent: str) -> Space:
+        self.action_space(agent)  # refuses an unknown one
         return Box(0.0, 1.0, (sum(self._choices.values()) + 1,), np.float32)
 
     def action_space(self, agent: str) -> Space:

@@ -7,9 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from zoo_bridge.core import Env
-from zoo_bridge.core.files import (
-    as_folder,
-)
+from zoo_bridge.core.files import as_folder
 from zoo_bridge.league import storage
 from zoo_bridge.league.contest import Populations, pools_in
 from zoo_bridge.league.iteration import Iteration

@@ -5,10 +5,10 @@ that file's one atomic move commits an iteration, and whatever a crash left beyo
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from zoo_bridge.core.documents import (
     MAX_DOCUMENT_BYTES,
@@ -18,10 +18,7 @@ from zoo_bridge.core.documents import (
     is_rounded_distribution,
 )
 from zoo_bridge.core.errors import StorageError
-from zoo_bridge.core.files import (
-    read_limited,
-    write_atomically,
-)
+from zoo_bridge.core.files import read_limited, write_atomically
 from zoo_bridge.league.contest import Populations, pools_in, set_mixture
 from zoo_bridge.league.iteration import Iteration
 from zoo_bridge.league.table import PayoffTable
@@ -38,6 +35,17 @@ INDEX = "league.json"
 FORMAT, VERSION = "zoo_bridge league", 1
 POOL_FOLDERS = ("pool_0", "pool_1")
 MAX_POLICIES = 1024  # in one population: the table must fit into a manifest
+
+
+class StoredLeague(NamedTuple):
+    """The fields of a `League`, in their order."""
+
+    settings: dict[str, Any]
+    meta_data: dict[str, Any]
+    history: list[Iteration]
+    table: PayoffTable
+    tags: list[dict[str, dict[str, Any]]]
+    pools: Callable[[], Populations]
 
 
 def has_history(folder: Path) -> bool:
@@ -64,8 +72,8 @@ def save(league: "League", folder: Path) -> None:
     write_atomically(folder / INDEX, index)
 
 
-def read(path: Path, policies: PolicySource) -> tuple[Any, ...]:
-    """The fields of a `League`, in their order."""
+def read(path: Path, policies: PolicySource) -> StoredLeague:
+    """The league at its last finished iteration. Its weights are not read yet."""
     fields = _read_index(path)
     where = fields.where
     settings = _settings(Fields(fields.take("settings", dict), f"{where}, settings"))
@@ -90,7 +98,7 @@ def read(path: Path, policies: PolicySource) -> tuple[Any, ...]:
     if table.sides != (None if shared else tuple(settings["sides"])):
         raise StorageError(f"The payoff table in {path} is not this league's.")
     pools = partial(_read_pools, path, table.sides, listed, history[-1], policies)
-    return settings, meta_data, history, table, tags, pools
+    return StoredLeague(settings, meta_data, history, table, tags, pools)
 
 
 def _read_index(folder: Path) -> Fields:

@@ -13,12 +13,7 @@ from jax import Array
 from zoo_bridge.core import Env, StatefulWrapper, TimeStep, WrapperState
 from zoo_bridge.core.batching import copy_index
 from zoo_bridge.core.env import Actions, State
-from zoo_bridge.core.errors import (
-    IncompatibleError,
-    OpponentError,
-    unknown_id,
-    whole_number,
-)
+from zoo_bridge.core.errors import IncompatibleError, OpponentError, unknown_id, whole_number
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.wrapper import layers
 from zoo_bridge.selfplay.outcome import OutcomeRule, checked_rule, compare_returns, side_returns

@@ -8,9 +8,7 @@ import numpy as np
 from jax import Array
 
 from zoo_bridge.core import Env
-from zoo_bridge.core.errors import (
-    InvalidArgumentError,
-)
+from zoo_bridge.core.errors import InvalidArgumentError
 from zoo_bridge.selfplay.sides import Teams, agent_rows
 
 OutcomeRule = Callable[[Array, Array], Array]

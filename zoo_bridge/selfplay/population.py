@@ -5,11 +5,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from zoo_bridge.core.errors import (
-    InvalidArgumentError,
-    unknown_id,
-    whole_number,
-)
+from zoo_bridge.core.errors import InvalidArgumentError, unknown_id, whole_number
 from zoo_bridge.policies import Policy
 from zoo_bridge.selfplay.admission import Admission
 from zoo_bridge.selfplay.entry import Entry

@@ -9,10 +9,8 @@ from gymnasium import Space
 from jax import Array
 
 from zoo_bridge.core import Env, TimeStep
-from zoo_bridge.core.errors import (
-    IncompatibleError,
-    ZooBridgeError,
-)
+from zoo_bridge.core.env import alike
+from zoo_bridge.core.errors import IncompatibleError, ZooBridgeError
 from zoo_bridge.core.masks import full_mask
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import device_dtype, map_space, placeholder
@@ -35,7 +33,7 @@ class Role(NamedTuple):
     def of(cls, game: Env, agents: Sequence[str], first: TimeStep, remedy: str) -> "Role":
         """The role that `agents` share. `remedy` says what to do if they are unequal."""
         spaces = {a: (game.observation_space(a), game.action_space(a)) for a in agents}
-        if any(pair != spaces[agents[0]] for pair in spaces.values()):
+        if not alike(game, agents):
             raise IncompatibleError(
                 f"One policy cannot play agents of {game.name} with unequal spaces: {spaces}. "
                 f"{remedy}, or wrap the game in wrappers.PadSpaces."
@@ -48,7 +46,7 @@ class Role(NamedTuple):
         stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *observations)
         if not self.masked:
             return stacked, None
-        masks = [full_mask(self.action_space, timestep.action_mask, agent) for agent in agents]
+        masks = [full_mask(self.action_space, timestep.action_mask.get(agent)) for agent in agents]
         return stacked, jnp.stack(masks)
 
     def require_spaces(
@@ -69,7 +67,7 @@ class Role(NamedTuple):
             return
 
         def decide(policy: Policy) -> None:
-            mask = full_mask(self.action_space, {}, "") if self.masked else None
+            mask = full_mask(self.action_space, None) if self.masked else None
             observation = jax.tree.map(jnp.asarray, placeholder(self.observation_space))
             memory = policy.initial_memory()
             remembered, action = policy.step(memory, observation, mask, jax.random.key(0))

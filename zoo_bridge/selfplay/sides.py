@@ -5,11 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from zoo_bridge.core import Env
-from zoo_bridge.core.errors import (
-    IncompatibleError,
-    InvalidArgumentError,
-    unknown_id,
-)
+from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, unknown_id
 from zoo_bridge.core.wrapper import layers
 from zoo_bridge.policies.sb3.training import has_opponents
 

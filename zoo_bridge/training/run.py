@@ -14,12 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from zoo_bridge.core import Env
-from zoo_bridge.core.documents import (
-    MAX_DOCUMENT_BYTES,
-    Fields,
-    decode_document,
-    encode_document,
-)
+from zoo_bridge.core.documents import MAX_DOCUMENT_BYTES, Fields, decode_document, encode_document
 from zoo_bridge.core.errors import StorageError, ZooBridgeError
 from zoo_bridge.core.files import as_folder, read_limited, write_atomically
 from zoo_bridge.league.contest import Populations

@@ -12,14 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.policies.fuzzing import FUZZ, mutated_bytes, mutated_json
-from tests.selfplay.store.pools import (
-    entry,
-    example,
-    manifest_of,
-    numbers,
-    pool_of,
-    weight_file,
-)
+from tests.selfplay.store.pools import entry, example, manifest_of, numbers, pool_of, weight_file
 from zoo_bridge.core.errors import StorageError, ZooBridgeError
 from zoo_bridge.selfplay.store import StoredPool, read_pool, weights, write_pool
 
@@ -89,6 +82,9 @@ def test_pasted_and_missing_uids_are_replaced(folder):
     assert numbers(folder) == THREE
 
 
+FLOAT_BOX = {"type": "Box", "shape": [5], "low": 0, "high": 1, "dtype": "float32"}
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
@@ -106,6 +102,7 @@ def test_pasted_and_missing_uids_are_replaced(folder):
         ({"kind": ["os.system"] * 3}, "os.system"),
         ({"max_size": 2.5}, "whole number"),
         ({"action_space": {"type": "Discrete", "n": 0, "dtype": "int64"}}, "action_space"),
+        ({"observation_space": FLOAT_BOX | {"high": 1e39}}, "observation_space.*overflow"),
     ],
 )
 def test_a_mistake_is_named(folder, changes, cause):

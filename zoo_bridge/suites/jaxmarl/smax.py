@@ -17,12 +17,7 @@ from zoo_bridge.core.errors import InvalidArgumentError, unknown_id
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.suites._foreign import figure_to_rgb, fitted_space, keyword_names, offscreen_figure
 from zoo_bridge.suites.jaxmarl.base import Family, Infos, Transition
-from zoo_bridge.suites.jaxmarl.options import (
-    check_choice,
-    construct,
-    refuse_beside,
-    set_limit,
-)
+from zoo_bridge.suites.jaxmarl.options import check_choice, construct, refuse_beside, set_limit
 
 _SET_BY_SCENARIO = (
     *("num_allies", "num_enemies"),
