@@ -8,8 +8,8 @@ import zoo_bridge as zb
 from tests.conformance.setups import in_slots, made_or_skipped
 
 COPIES, STEPS = 16, 30
-# Its stiff joints magnify rounding over the substeps of one step.
-TOLERANCES = {"jaxmarl/humanoid_9|8": 2e-3}
+# Their joints magnify float32's rounding past 1e-4 in one step, so they are compared in 64 bits.
+STIFF = ("jaxmarl/halfcheetah_6x1", "jaxmarl/humanoid_9|8")
 
 
 def _vector(env_id):
@@ -32,7 +32,7 @@ def _require_close(found, expected, tolerance):
             np.testing.assert_array_equal(found[path], value, err_msg=path)
 
 
-def _compare(env_id, monkeypatch):
+def _compare(env_id, monkeypatch, tolerance=1e-4):
     tuned = _vector(env_id)
     first = tuned.reset(seed=0)
     tuned.action_space.seed(0)
@@ -43,7 +43,6 @@ def _compare(env_id, monkeypatch):
 
     monkeypatch.setenv("ZOO_BRIDGE_TUNING", "0")
     plain = _vector(env_id)
-    tolerance = TOLERANCES.get(env_id, 1e-4)
     _require_close(first, plain.reset(seed=0), tolerance)
     for state, actions, results, copies in history:
         plain.set_state(state)  # or differences in rounding would add up
@@ -59,5 +58,6 @@ def test_tuning_changes_no_result(env_id, monkeypatch):
 @pytest.mark.sweep
 @pytest.mark.parametrize("env_id", zb.env_ids())
 def test_tuning_changes_no_result_in_any_game(env_id, monkeypatch):
-    _compare(env_id, monkeypatch)
+    with jax.enable_x64(env_id in STIFF):
+        _compare(env_id, monkeypatch, 1e-6 if env_id in STIFF else 1e-4)
     jax.clear_caches()
