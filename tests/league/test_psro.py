@@ -160,6 +160,15 @@ def test_an_index_saved_by_another_editor_means_the_same(tmp_path):
     assert list(league.populations["player_0"].mixture.values()) == pytest.approx([0] + [1 / 3] * 3)
 
 
+def test_a_policy_that_is_renamed_in_one_place_is_named(tmp_path):
+    folder = shutil.copytree(FIXTURE, tmp_path / "league")
+    document = json.loads((folder / "league.json").read_text())
+    document["policies"][0][0] = "Random"
+    (folder / "league.json").write_text(json.dumps(document))
+    with pytest.raises(zb.ZooBridgeError, match="'random', which 'policies' does not list"):
+        League.load(folder)
+
+
 def test_a_damaged_weight_file_is_named_and_the_results_still_open(tmp_path):
     folder = shutil.copytree(FIXTURE, tmp_path / "league")
     (damaged := next((folder / "pool_1" / "weights").iterdir())).write_bytes(b"")

@@ -139,8 +139,12 @@ def _iteration(fields: Fields, listed: list[list[str]]) -> Iteration:
     mixtures = []
     for shares, ids in zip(given, listed, strict=True):
         part = Fields(shares, f"{fields.where}, mixture")
+        if unlisted := sorted(shares.keys() - set(ids)):
+            raise StorageError(
+                f"{part.where} names {unlisted[0][:80]!r}, which 'policies' does not list. "
+                "An id must be spelled alike in both."
+            )
         mixture = {name: part.take(name, float) for name in ids if name in shares}
-        part.finish()
         if not is_rounded_distribution(mixture.values()):
             raise StorageError(f"{part.where} must have probabilities that sum to 1.")
         mixtures.append(dict(zip(mixture, normalized([*mixture.values()]) or (), strict=True)))
