@@ -1,5 +1,7 @@
 """Action masks. A mask is one bool vector: the masks of the action's components, concatenated."""
 
+from collections.abc import Mapping
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -42,11 +44,13 @@ def flat_mask(space: Space, mask: PyTree) -> Array:
     return jnp.concatenate([part.ravel() for part in parts])
 
 
-def full_mask(space: Space, mask: PyTree | None) -> Array:
+def all_legal(space: Space) -> Array:
+    return jnp.ones(sum(component_sizes(space)), bool)
+
+
+def full_mask(space: Space, masks: Mapping[str, PyTree], agent: str) -> Array:
     """An agent's mask as one vector, all true where the game gives it none."""
-    if mask is None:
-        return jnp.ones(sum(component_sizes(space)), bool)
-    return flat_mask(space, mask)
+    return flat_mask(space, masks[agent]) if agent in masks else all_legal(space)
 
 
 def playable_mask(space: Space, mask: Array, acting: Array) -> Array:

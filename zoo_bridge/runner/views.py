@@ -209,7 +209,7 @@ class SlotView(View):
         mask = global_state = None
         if timestep.action_mask:
             space = env.action_space(env.agents[0])
-            masks = [full_mask(space, timestep.action_mask.get(agent)) for agent in env.agents]
+            masks = [full_mask(space, timestep.action_mask, agent) for agent in env.agents]
             mask = jax.vmap(playable_mask, (None, 0, 0))(space, jnp.stack(masks), active)
         if self.global_state:
             whole = env.global_state(state)

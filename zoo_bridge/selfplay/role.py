@@ -11,7 +11,7 @@ from jax import Array
 from zoo_bridge.core import Env, TimeStep
 from zoo_bridge.core.env import alike
 from zoo_bridge.core.errors import IncompatibleError, ZooBridgeError
-from zoo_bridge.core.masks import full_mask
+from zoo_bridge.core.masks import all_legal, full_mask
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import device_dtype, map_space, placeholder
 from zoo_bridge.policies import HostPolicy, Policy
@@ -46,7 +46,7 @@ class Role(NamedTuple):
         stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *observations)
         if not self.masked:
             return stacked, None
-        masks = [full_mask(self.action_space, timestep.action_mask.get(agent)) for agent in agents]
+        masks = [full_mask(self.action_space, timestep.action_mask, agent) for agent in agents]
         return stacked, jnp.stack(masks)
 
     def require_spaces(
@@ -67,7 +67,7 @@ class Role(NamedTuple):
             return
 
         def decide(policy: Policy) -> None:
-            mask = full_mask(self.action_space, None) if self.masked else None
+            mask = all_legal(self.action_space) if self.masked else None
             observation = jax.tree.map(jnp.asarray, placeholder(self.observation_space))
             memory = policy.initial_memory()
             remembered, action = policy.step(memory, observation, mask, jax.random.key(0))

@@ -21,7 +21,7 @@ def shown_mask(env: Env, agent: str, timestep: TimeStep) -> Array:
     """
     counts = timestep.acting[env.agents.index(agent)] | timestep.done
     space = env.action_space(agent)
-    return playable_mask(space, full_mask(space, timestep.action_mask.get(agent)), counts)
+    return playable_mask(space, full_mask(space, timestep.action_mask, agent), counts)
 
 
 class MaskInObservation(ObservationWrapper):

@@ -70,7 +70,7 @@ class PadSpaces(ObservationWrapper):
     def _mask(self, agent: str, timestep: TimeStep) -> Array:
         own = self.env.action_space(agent)
         # Two entries are appended for the padded choices to point at.
-        mask = jnp.append(full_mask(own, timestep.action_mask.get(agent)), np.array([False, True]))
+        mask = jnp.append(full_mask(own, timestep.action_mask, agent), np.array([False, True]))
         return mask[_mask_sources(own, self.action_space(agent))]
 
 
