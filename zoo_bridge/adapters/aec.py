@@ -7,7 +7,7 @@ from pettingzoo import AECEnv
 
 from zoo_bridge.adapters.base import all_or_nothing
 from zoo_bridge.adapters.pettingzoo import PettingZooAdapter
-from zoo_bridge.core.errors import InvalidActionError
+from zoo_bridge.core.errors import InvalidActionError, of_agent
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.runner.batch import Report
 
@@ -31,7 +31,7 @@ class AECAdapter(PettingZooAdapter, AECEnv):
         self._begin_round(report)
 
     def observe(self, agent: str) -> PyTree:
-        self._space_of(self._observation_spaces, agent)
+        of_agent(self._observation_spaces, agent)
         return copy.deepcopy(self._observation(self._runner.latest("observe"), agent))
 
     def last(self, observe: bool = True) -> tuple[Any, float, bool, bool, dict[str, Any]]:

@@ -9,6 +9,7 @@ from gymnasium import Space
 from zoo_bridge.adapters.arrays import as_list
 from zoo_bridge.adapters.single import SingleCopyAdapter
 from zoo_bridge.core import Env
+from zoo_bridge.core.errors import of_agent
 from zoo_bridge.runner.batch import Report
 
 
@@ -34,10 +35,10 @@ class PettingZooAdapter(SingleCopyAdapter):
         self.action_spaces = self._action_spaces
 
     def observation_space(self, agent: str) -> Space:
-        return self._space_of(self._observation_spaces, agent)
+        return of_agent(self._observation_spaces, agent)
 
     def action_space(self, agent: str) -> Space:
-        return self._space_of(self._action_spaces, agent)
+        return of_agent(self._action_spaces, agent)
 
     def _start(self, seed: int | None) -> Report:
         report = super()._start(seed)

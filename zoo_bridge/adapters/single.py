@@ -14,7 +14,7 @@ from zoo_bridge.adapters.actions import ActionReader
 from zoo_bridge.adapters.arrays import InSpaceDtypes, as_list, map_infos
 from zoo_bridge.adapters.base import Adapter
 from zoo_bridge.core import Env
-from zoo_bridge.core.errors import ResetNeededError, unknown_id, whole_number
+from zoo_bridge.core.errors import ResetNeededError, whole_number
 from zoo_bridge.core.masks import split_mask
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import placeholder
@@ -56,11 +56,6 @@ class SingleCopyAdapter(Adapter):
 
     def close(self) -> None:
         self._release()
-
-    def _space_of(self, spaces: Mapping[str, Space], agent: str) -> Space:
-        if agent not in spaces:
-            raise unknown_id("agent", agent, spaces)
-        return spaces[agent]
 
     def _start(self, seed: int | None) -> Report:
         if seed is not None:

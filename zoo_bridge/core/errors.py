@@ -4,11 +4,14 @@ import contextlib
 import difflib
 import importlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from types import ModuleType
+from typing import TypeVar
 
 import gymnasium
+
+T = TypeVar("T")
 
 
 class ZooBridgeError(Exception):
@@ -81,6 +84,13 @@ def unknown_id(kind: str, given: object, known: Iterable[str]) -> UnknownIdError
         names = list(by_lowercase.values())
         hint = f"Known: {names[:12]}{' and more' if len(names) > 12 else ''}."
     return UnknownIdError(f"There is no {kind} {given!r}. {hint}")
+
+
+def of_agent(table: Mapping[str, T], agent: str) -> T:
+    """The agent's entry, or an error that names the agents that have one."""
+    if agent not in table:
+        raise unknown_id("agent", agent, table)
+    return table[agent]
 
 
 def whole_number(name: str, value: object, minimum: int = 1, maximum: int | None = None) -> int:

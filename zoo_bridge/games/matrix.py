@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from zoo_bridge.core import Env, TimeStep
 from zoo_bridge.core.env import Actions
-from zoo_bridge.core.errors import InvalidArgumentError, unknown_id, whole_number
+from zoo_bridge.core.errors import InvalidArgumentError, of_agent, whole_number
 
 ROCK_PAPER_SCISSORS = ((0, -1, 1), (1, 0, -1), (-1, 1, 0))
 
@@ -46,13 +46,11 @@ class MatrixGame(Env):
         self.state_space = Box(0.0, 1.0, (sum(table.shape[:2]) + 1,), np.float32)
 
     def observation_space(self, agent: str) -> Space:
-        self.action_space(agent)  # refuses an unknown one
+        of_agent(self._choices, agent)  # refuses an unknown one
         return Box(0.0, 1.0, (sum(self._choices.values()) + 1,), np.float32)
 
     def action_space(self, agent: str) -> Space:
-        if agent not in self._choices:
-            raise unknown_id("agent", agent, self.agents)
-        return Discrete(self._choices[agent])
+        return Discrete(of_agent(self._choices, agent))
 
     def reset(self, key: Array) -> tuple[MatrixState, TimeStep]:
         state = MatrixState(jnp.int32(0), jnp.full(2, -1, jnp.int32))

@@ -13,7 +13,7 @@ from jax import Array
 from zoo_bridge.core import Env, StatefulWrapper, TimeStep, WrapperState
 from zoo_bridge.core.batching import copy_index
 from zoo_bridge.core.env import Actions, State
-from zoo_bridge.core.errors import IncompatibleError, OpponentError, unknown_id, whole_number
+from zoo_bridge.core.errors import IncompatibleError, OpponentError, of_agent, whole_number
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.wrapper import layers
 from zoo_bridge.selfplay.outcome import OutcomeRule, checked_rule, compare_returns, side_returns
@@ -86,13 +86,13 @@ class OpponentWrapper(StatefulWrapper):
         self._stands_for = dict(zip(self.agents, own, strict=True))
 
     def observation_space(self, agent: str) -> Space:
-        return self.env.observation_space(self._inner_name(agent))
+        return self.env.observation_space(of_agent(self._stands_for, agent))
 
     def action_space(self, agent: str) -> Space:
-        return self.env.action_space(self._inner_name(agent))
+        return self.env.action_space(of_agent(self._stands_for, agent))
 
     def reward_space(self, agent: str) -> Space:
-        return self.env.reward_space(self._inner_name(agent))
+        return self.env.reward_space(of_agent(self._stands_for, agent))
 
     def reset(self, key: Array) -> tuple[WrapperState, TimeStep]:
         return self._dealt(None, copy_index(), key)
@@ -182,11 +182,6 @@ class OpponentWrapper(StatefulWrapper):
 
     def _table(self) -> Table:
         return Table(self.env, self._seating, self._roster.banks, self._outcome, self._most_moves)
-
-    def _inner_name(self, agent: str) -> str:
-        if agent not in self._stands_for:
-            raise unknown_id("agent", agent, self.agents)
-        return self._stands_for[agent]
 
     def _dealt(self, inner: State, copy: Array, key: Array) -> tuple[WrapperState, TimeStep]:
         state = self._table().deal(inner, copy, self._roster.pins.of(copy), key)

@@ -9,11 +9,10 @@ from gymnasium import Space
 from jax import Array
 
 from zoo_bridge.core import Env, TimeStep
-from zoo_bridge.core.env import alike
 from zoo_bridge.core.errors import IncompatibleError, ZooBridgeError
 from zoo_bridge.core.masks import all_legal, full_mask
 from zoo_bridge.core.node import PyTree
-from zoo_bridge.core.spaces import device_dtype, map_space, placeholder
+from zoo_bridge.core.spaces import device_dtype, map_space, placeholder, same_spaces
 from zoo_bridge.policies import HostPolicy, Policy
 
 
@@ -33,7 +32,7 @@ class Role(NamedTuple):
     def of(cls, game: Env, agents: Sequence[str], first: TimeStep, remedy: str) -> "Role":
         """The role that `agents` share. `remedy` says what to do if they are unequal."""
         spaces = {a: (game.observation_space(a), game.action_space(a)) for a in agents}
-        if not alike(game, agents):
+        if not same_spaces(spaces.values()):
             raise IncompatibleError(
                 f"One policy cannot play agents of {game.name} with unequal spaces: {spaces}. "
                 f"{remedy}, or wrap the game in wrappers.PadSpaces."

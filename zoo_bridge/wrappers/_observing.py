@@ -7,8 +7,8 @@ from jax import Array
 
 from zoo_bridge.core import TimeStep, Wrapper
 from zoo_bridge.core.env import Actions, State
+from zoo_bridge.core.errors import of_agent
 from zoo_bridge.core.node import PyTree
-from zoo_bridge.wrappers._spaces import of_agent
 
 
 class ObservationWrapper(Wrapper):

@@ -1,30 +1,23 @@
 """Building the spaces that wrappers declare."""
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from zoo_bridge.core.errors import InvalidArgumentError, real_number, unknown_id
+from zoo_bridge.core.errors import InvalidArgumentError, real_number
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import bounds, map_space
 
-T = TypeVar("T")
 Path = tuple[Any, ...]
 
 MASK_KEY = "action_mask"
 
 # Suites write "no bound" as infinity, as the largest float32 or as the end of int32.
 _NO_BOUND = 2**31 - 1
-
-
-def of_agent(table: Mapping[str, T], agent: str) -> T:
-    if agent not in table:
-        raise unknown_id("agent", agent, table)
-    return table[agent]
 
 
 def rebuild(function: Callable[..., Space], space: Space, *others: Any) -> Space:

@@ -10,9 +10,9 @@ from jax import Array
 
 from zoo_bridge.core import Env, TimeStep, Wrapper
 from zoo_bridge.core.env import Actions, State
-from zoo_bridge.core.errors import IncompatibleError
+from zoo_bridge.core.errors import IncompatibleError, of_agent
 from zoo_bridge.core.spaces import device_dtype, map_space, space_leaves
-from zoo_bridge.wrappers._spaces import has_bounds, interval, is_continuous, of_agent, rebuild
+from zoo_bridge.wrappers._spaces import has_bounds, interval, is_continuous, rebuild
 
 
 def clip_to(space: Any, action: Array) -> Array:

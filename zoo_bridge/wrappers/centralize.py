@@ -12,11 +12,11 @@ from jax import Array
 
 from zoo_bridge.core import Env, TimeStep, Wrapper
 from zoo_bridge.core.env import Actions, State
-from zoo_bridge.core.errors import IncompatibleError
+from zoo_bridge.core.errors import IncompatibleError, of_agent
 from zoo_bridge.core.masks import component_sizes
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import bounds, device_dtype
-from zoo_bridge.wrappers._spaces import is_continuous, of_agent, unbounded, with_bounds
+from zoo_bridge.wrappers._spaces import is_continuous, unbounded, with_bounds
 from zoo_bridge.wrappers.masking import refuse_outside_mask, shown_mask
 
 _AGENT = "agent_0"

@@ -11,10 +11,10 @@ from jax import Array
 from zoo_bridge.core import Env, StatefulWrapper, TimeStep, WrapperState
 from zoo_bridge.core.batching import select
 from zoo_bridge.core.env import Actions, State
-from zoo_bridge.core.errors import whole_number
+from zoo_bridge.core.errors import of_agent, whole_number
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import bounds, device_dtype, map_space
-from zoo_bridge.wrappers._spaces import of_agent, rebuild, with_bounds
+from zoo_bridge.wrappers._spaces import rebuild, with_bounds
 from zoo_bridge.wrappers.masking import refuse_outside_mask
 
 

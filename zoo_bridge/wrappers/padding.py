@@ -10,12 +10,12 @@ from jax import Array
 
 from zoo_bridge.core import Env, TimeStep
 from zoo_bridge.core.env import Actions, State
-from zoo_bridge.core.errors import IncompatibleError
+from zoo_bridge.core.errors import IncompatibleError, of_agent
 from zoo_bridge.core.masks import component_sizes, full_mask
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import bounds, device_dtype, map_space, space_leaves
 from zoo_bridge.wrappers._observing import ObservationWrapper
-from zoo_bridge.wrappers._spaces import of_agent, rebuild, with_bounds
+from zoo_bridge.wrappers._spaces import rebuild, with_bounds
 from zoo_bridge.wrappers.actions import clip_to
 from zoo_bridge.wrappers.masking import refuse_outside_mask
 

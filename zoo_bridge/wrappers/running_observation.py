@@ -11,12 +11,12 @@ from jax import Array
 
 from zoo_bridge.core import Env, TimeStep, WrapperState
 from zoo_bridge.core.env import Actions, Statistics
-from zoo_bridge.core.errors import IncompatibleError, real_number
+from zoo_bridge.core.errors import IncompatibleError, of_agent, real_number
 from zoo_bridge.core.normalizer import Normalizer
 from zoo_bridge.core.spaces import map_space, space_leaves
 from zoo_bridge.wrappers._moments import Moments, merged
 from zoo_bridge.wrappers._running import Running, RunningWrapper
-from zoo_bridge.wrappers._spaces import Path, measurements, of_agent
+from zoo_bridge.wrappers._spaces import Path, measurements
 
 
 class RunningNormalizeObservation(RunningWrapper):
