@@ -6,39 +6,42 @@ validation:
   omitted_files: warn
 
 nav:
-  - index.md
-  - installation.md
+  - Getting started:
+      - index.md
+      - installation.md
+      - tutorial.md
+      - concepts.md
   - How to:
       - how-to/own-game.md
       - how-to/seeds.md
+      - how-to/network-per-agent.md
       - how-to/partners.md
       - how-to/unequal-sides.md
       - how-to/warm-start.md
       - how-to/play.md
-  - Games and adapters:
+      - moving.md
+  - Environments:
       - adapters.md
-      - environments.md
-      - jaxmarl.md
-      - suites.md
       - wrappers.md
+      - suites.md
+      - jaxmarl.md
+      - environments.md
       - own-game.md
-  - Self-play:
+      - resuming.md
+      - ecosystem.md
+      - jumanji-view.md
+  - Training:
+      - cli.md
+      - fused.md
       - selfplay.md
       - opponents.md
       - matchmaking.md
       - league.md
       - ray.md
-  - Running:
-      - cli.md
-      - performance.md
-      - fused.md
-      - learning.md
-      - resuming.md
       - formats.md
-  - With other tools:
-      - ecosystem.md
-      - jumanji-view.md
-      - moving.md
+  - Results:
+      - performance.md
+      - learning.md
   - architecture.md
   - reference.md
 

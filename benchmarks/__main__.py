@@ -4,18 +4,29 @@ Results gather in build/benchmarks.json, so that parts can be measured one at a 
 """
 
 import argparse
+import contextlib
 import itertools
 import json
 from pathlib import Path
 
-from benchmarks import opponents, results, stack, start_up, training, training_memory
+from benchmarks import (
+    by_agent,
+    opponents,
+    results,
+    stack,
+    start_up,
+    suites,
+    training,
+    training_memory,
+)
 from benchmarks.peers import peers
 from zoo_bridge.bench import contenders, machine
 from zoo_bridge.bench.games import GAMES
 from zoo_bridge.bench.timing import brief, race
+from zoo_bridge.core.errors import MissingExtraError
 
-RACES = {"opponents": opponents, "stack": stack}
-PARTS = [*GAMES, *training.RACES, *RACES, "start-up", "memory"]
+RACES = {"opponents": opponents, "stack": stack, "by-agent": by_agent}
+PARTS = [*GAMES, *training.RACES, *RACES, *suites.GAMES, "start-up", "memory"]
 
 
 def measurements(options):
@@ -31,6 +42,9 @@ def measurements(options):
         yield f"{name}/{copies}", run(builders)
     for name in RACES.keys() & options.parts:
         yield name, run(RACES[name].contenders())
+    for env_id in filter(options.parts.__contains__, suites.GAMES):
+        with contextlib.suppress(MissingExtraError):
+            yield env_id, run(suites.contenders(env_id))
     for name in filter(options.parts.__contains__, training.RACES):
         yield name, run(training.contenders(name, options.jaxmarl))
     if "memory" in options.parts:
@@ -59,7 +73,7 @@ def main(arguments=None):
     for name, figures in measurements(options):
         found[name] = figures
         options.file.write_text(json.dumps(found, indent=1))
-    print(*results.tables(found).values(), sep="\n\n")
+    print(*results.tables(found).values(), results.goals(found), sep="\n\n")
     if options.write_docs:
         results.write_docs(found)
 

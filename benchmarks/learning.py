@@ -80,7 +80,6 @@ def table_of(found):
         return [
             name,
             steps,
-            row.goal,
             f"**{median}**",
             seeds,
             f"{seconds:.0f}",
@@ -88,7 +87,7 @@ def table_of(found):
             row.published,
         ]
 
-    columns = ["game", "steps", "goal", "median", "by seed", "seconds", "cores", "published"]
+    columns = ["game", "steps", "median", "by seed", "seconds", "cores", "published"]
     return table(columns, [cells(name, found[name]) for name in ROWS if name in found])
 
 
@@ -107,7 +106,7 @@ def main(arguments=None):
     for name in options.rows:
         for seed in options.seeds:
             run = trained(name, seed, options.folder / "learning")
-            print(name, seed, run, flush=True)
+            print(name, seed, run, "goal:", ROWS[name].goal, flush=True)
             found = stored()
             found.setdefault(name, {})[str(seed)] = run
             file.write_text(json.dumps(found, indent=1, sort_keys=True))

@@ -63,23 +63,23 @@ def connect_four_in_supersuit(copies):
     return play
 
 
-class _OnHost:
-    """Gymnax's wrapper returns JAX arrays, and resets in the same step."""
+class OnHost:
+    """The wrappers of Gymnax and Brax return JAX arrays, and reset in the same step."""
 
-    def __init__(self, venv):
-        self.venv, self.num_envs = venv, venv.num_envs
+    def __init__(self, venv, outputs=4):
+        self.venv, self.num_envs, self.outputs = venv, venv.num_envs, outputs
 
     def reset(self):
         self.venv.reset()
 
     def step(self, actions):
-        return [np.asarray(output) for output in self.venv.step(actions)[:4]]
+        return [np.asarray(output) for output in self.venv.step(actions)[: self.outputs]]
 
 
 def gymnax_wrapper(game, copies):
     from gymnax.wrappers.gym import GymnaxToVectorGymWrapper
 
-    venv = _OnHost(GymnaxToVectorGymWrapper(game.env.upstream, copies))
+    venv = OnHost(GymnaxToVectorGymWrapper(game.env.upstream, copies))
     return stepping_sb3(venv, slot_actions(game.env, copies))
 
 

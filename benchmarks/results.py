@@ -2,7 +2,7 @@
 
 import itertools
 
-from benchmarks import training
+from benchmarks import suites, training
 from benchmarks.pages import DOCS, replace_section, table
 from benchmarks.peers import SUPERSUIT
 from zoo_bridge.bench.contenders import LIMIT, PLAIN_LOOP, PURE_JAX
@@ -11,7 +11,7 @@ from zoo_bridge.bench.timing import brief
 
 COPIES = 1, 16, 256, 4096
 VECTOR, SUITES_WRAPPER = "to_vector", "suite's wrapper"
-COLUMNS = LIMIT, PURE_JAX, VECTOR, "to_sb3", PLAIN_LOOP
+COLUMNS = PURE_JAX, VECTOR, "to_sb3", PLAIN_LOOP
 SMAX = "smax_3m", "smax_5m_vs_6m"
 
 # (what, in which race, against what, the ratio that we aim for)
@@ -31,6 +31,8 @@ GOALS = [
     ("to_sb3", "simple_spread/256", SUPERSUIT, 100),
     ("to_sb3", "simple_spread/4096", SUPERSUIT, 250),
     ("to_parallel", "simple_spread/1", "mpe2", 5),
+    ("to_parallel_vector", "by-agent", VECTOR, 0.9),
+    *((VECTOR, game, peer, 1) for game in suites.GAMES for peer in (PLAIN_LOOP, SUITES_WRAPPER)),
     ("six wrappers", "stack", "no wrappers", 0.9),
     ("16 networks", "opponents", "PettingZoo with model.predict", 100),
     ("16 networks", "opponents", "a random opponent", 0.5),
@@ -62,23 +64,38 @@ def cell(speed):
     return f"{brief(speed['median'])} ±{spread:.0%}"
 
 
+def cells_of(race, ours=VECTOR):
+    """A peer that beats `ours` is in bold."""
+    cells = {name: cell(speed) for name, speed in race.items()}
+    for name, speed in race.items():
+        theirs = name != LIMIT and not name.startswith(("to_", "Fused"))
+        if theirs and speed["median"] > race[ours]["median"]:
+            cells[name] = f"**{cells[name]}**"
+    return cells
+
+
 def step_rows(found):
     for game, copies in itertools.product(GAMES, COPIES):
         if race := best_settings(found.get(f"{game}/{copies}", {})):
-            cells = {name: cell(speed) for name, speed in race.items()}
-            for name in race:
-                theirs = name not in (LIMIT, PURE_JAX) and not name.startswith("to_")
-                if theirs and race[name]["median"] > race[VECTOR]["median"]:
-                    cells[name] = f"**{cells[name]}**"
-            others = [f"{name} {cells[name]}" for name in reversed(race) if name not in COLUMNS]
-            yield [game, copies, *(cells.get(name, "") for name in COLUMNS), "; ".join(others)]
+            cells = cells_of(race)
+            rest = [name for name in reversed(race) if name not in (LIMIT, *COLUMNS)]
+            others = "; ".join(f"{name} {cells[name]}" for name in rest)
+            yield [game, copies, *(cells.get(name, "") for name in COLUMNS), others]
+
+
+def suite_rows(found):
+    for game in filter(found.__contains__, suites.GAMES):
+        cells = cells_of(found[game])
+        yield [game, *(cells.get(name, "") for name in (VECTOR, PLAIN_LOOP, SUITES_WRAPPER))]
 
 
 def training_rows(found):
-    for where, ours, theirs, goal, ratio in goal_rows(found, TRAINING_GOALS):
-        game = where.removeprefix("training x ")
-        speeds = (cell(found[f"training/{game}"][name]) for name in (ours, theirs))
-        yield [game, ours, next(speeds), theirs, next(speeds), goal, ratio]
+    for name in filter(found.__contains__, training.RACES):
+        ours = training.OURS if training.OURS in found[name] else training.RECURRENT
+        cells = cells_of(found[name], ours)
+        own = cells.pop(ours)
+        others = "; ".join(f"{peer} {speed}" for peer, speed in cells.items())
+        yield [name.removeprefix("training/"), own, others]
 
 
 def goal_rows(found, goals):
@@ -90,10 +107,16 @@ def goal_rows(found, goals):
             yield [where, ours, theirs, goal, shown if ratio >= goal else f"{shown}, short"]
 
 
+def goals(found):
+    """The ratios that we aim for. They guide development, and are not in the manual."""
+    rows = goal_rows(found, GOALS + TRAINING_GOALS)
+    return table(["where", "what", "against", "goal", "ratio"], rows)
+
+
 def tables(found):
     races = [
         [race, name, cell(speed)]
-        for race in ("opponents", "stack")
+        for race in ("opponents", "stack", "by-agent")
         for name, speed in found.get(race, {}).items()
     ]
     start_up = [
@@ -112,12 +135,9 @@ def tables(found):
     parts = {
         "steps": (["game", "copies", *COLUMNS, "others"], [*step_rows(found)]),
         "races": (["part", "contender", "per second"], races),
-        "goals": (["where", "what", "against", "goal", "ratio"], [*goal_rows(found, GOALS)]),
+        "suites": (["game", VECTOR, PLAIN_LOOP, SUITES_WRAPPER], [*suite_rows(found)]),
         "start-up": (["game", "seconds to compile", "peak MB"], start_up),
-        "training": (
-            ["game", "what", "samples/s", "against", "samples/s", "goal", "ratio"],
-            [*training_rows(found)],
-        ),
+        "training": (["game", "compiled PPO", "others"], [*training_rows(found)]),
         "memory": (["game", "rollout MB", "peak MB", "ratio"], memory),
     }
     made = {name: table(*part) for name, part in parts.items() if part[1]}
@@ -129,37 +149,33 @@ def tables(found):
 
 
 def plot(found):
+    """The README's picture: the bridge beside the Python environment that it replaces."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(11, 6.2), layout="constrained")
-    styles = {
-        LIMIT: {"color": "0.65", "linestyle": ":"},
-        PURE_JAX: {"color": "0.2", "linestyle": "--"},
-        VECTOR: {"color": "C3", "linewidth": 2.5, "marker": "o"},
-        "to_sb3": {"color": "C1", "marker": "."},
-        PLAIN_LOOP: {"color": "C0", "marker": "."},
-        SUITES_WRAPPER: {"color": "C9", "marker": "."},
-        SUPERSUIT: {"color": "C2", "marker": "."},
-        "Gymnasium": {"color": "C4", "marker": "."},
-        "EnvPool": {"color": "C5", "marker": "."},
+    bars = {
+        "MPE simple_spread in Stable-Baselines3": {
+            "zoo_bridge": found["simple_spread/256"]["to_sb3"],
+            "mpe2 and SuperSuit": found["simple_spread/256"][SUPERSUIT],
+        },
+        "Connect Four against a pool of 16 networks": {
+            "zoo_bridge": found["opponents"]["16 networks"],
+            "PettingZoo": found["opponents"]["PettingZoo with model.predict"],
+        },
     }
-    lines = {}
-    for axes, game in zip(figure.subplots(2, 3, sharex=True).flat, GAMES, strict=True):
-        races = [best_settings(found[f"{game}/{copies}"]) for copies in COPIES]
-        for name in [name for name in styles if name in races[0]]:
-            rates = [race[name]["median"] for race in races]
-            (lines[name],) = axes.loglog(COPIES, rates, **styles[name])
-        axes.set(title=game, xticks=COPIES, xticklabels=COPIES)
-        axes.tick_params(axis="x", which="minor", bottom=False)
-    figure.supxlabel("copies")
-    figure.supylabel("game steps per second")
-    figure.legend(lines.values(), lines, loc="outside right center", frameon=False)
+    figure = Figure(figsize=(7.5, 2.6), layout="constrained")
+    for axes, (title, speeds) in zip(figure.subplots(2), bars.items(), strict=True):
+        rates = [speed["median"] for speed in speeds.values()]
+        drawn = axes.barh(list(speeds), rates, color=["C0", "0.5"])
+        axes.bar_label(drawn, [f"{brief(rate)} steps/s" for rate in rates], padding=4)
+        axes.set_title(title, loc="left", fontsize=11, fontweight="bold")
+        axes.set(xticks=[], xlim=(0, 1.22 * max(rates)), ylim=(1.6, -0.6))
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
     return figure
 
 
 def write_docs(found):
     made = tables(found)
-    if "steps" in made:
-        plot(found).savefig(DOCS / "images" / "speed.png", dpi=90)
+    if {"simple_spread/256", "opponents"} <= found.keys():
+        plot(found).savefig(DOCS / "images" / "speed.png", dpi=100)
     for name, text in made.items():
         replace_section("performance.md", name, text)

@@ -1,12 +1,14 @@
 """Installs the last commit as a user would, outside the checkout, and uses each extra on its own.
 
 The base comes from a wheel into an empty environment, and each extra into a layer of its own over
-that. `[all]` comes from a git URL into another empty environment.
+that. `[all]` comes from a git URL into another empty environment. The README's extras come both
+ways, and run its examples.
 """
 
 import argparse
 import functools
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -27,7 +29,11 @@ from scripts.environments import (
 )
 
 FOR_DEVELOPERS = {"demo", "dev", "docs"}
-NAMES = ["base", *(name for name in PROJECT["optional-dependencies"] if name not in FOR_DEVELOPERS)]
+EXTRAS = [name for name in PROJECT["optional-dependencies"] if name not in FOR_DEVELOPERS]
+NAMES = ["base", *EXTRAS, "readme-wheel", "readme-git"]
+(README_EXTRAS,) = re.findall(
+    r'^pip install "\.\[(.*)\]"', (CHECKOUT / "README.md").read_text(), re.M
+)
 # No built-in game draws itself.
 COMPANIONS = {"render": ["pgx"], "video": ["pgx"]}
 
@@ -55,20 +61,21 @@ def base(folder: Path) -> Path:
 def installed(folder: Path, name: str) -> Path:
     if name == "base":
         return base(folder)
-    if name == "all":
+    extras = README_EXTRAS if name.startswith("readme") else name
+    if name in ("all", "readme-git"):
         python = new_environment(folder / name)
         # Older releases of pip refuse a URL without a host.
-        install(python, f"zoo-bridge[all] @ git+file://localhost{quote(CHECKOUT.as_posix())}")
+        install(python, f"zoo-bridge[{extras}] @ git+file://localhost{quote(CHECKOUT.as_posix())}")
         return python
     python = new_layer(folder / name, below=base(folder))
-    install(python, f"{wheel(folder)}[{','.join([name, *COMPANIONS.get(name, [])])}]")
+    install(python, f"{wheel(folder)}[{','.join([extras, *COMPANIONS.get(name, [])])}]")
     return python
 
 
 def check(folder: Path, name: str) -> None:
     python = installed(folder, name)
     run(python, "-m", "pip", "check")
-    use = [python, "-I", CHECKOUT / "scripts" / "uses.py", name]
+    use = [python, "-I", CHECKOUT / "scripts" / "uses.py", name.partition("-")[0]]
     if name == "ray":
         if obstacle := isolation.obstacle():
             print(f"Only importing Ray: {obstacle}")

@@ -34,6 +34,13 @@ CORE_TESTS = (
 )
 TYPER_AND_SCIPY = ("tests/cli/test_basics.py", "tests/league/test_solvers.py")
 SMALL_INSTALL = ("-e", ".[pgx,render]", "hypothesis", "pytest")
+SUITES = tuple(
+    requirement
+    for suite in ("craftax", "navix", "playground", "xminigrid")
+    for requirement in PROJECT["optional-dependencies"][suite]
+    if not requirement.startswith("zoo-bridge")
+)
+NEEDS = "tests/test_docs.py::test_blocks_that_need_a_package[{}]".format
 OLDEST = tuple(bound.replace(">=", "==") for bound in PROJECT["dependencies"] if ">=" in bound)
 
 
@@ -56,10 +63,12 @@ ROWS = {
     "jax-0.11": Row((*SMALL_INSTALL, "jax==0.11.*"), CORE_TESTS, "3.13"),
     "moviepy": Row(("moviepy",), ("tests/ecosystem/test_video.py",)),
     "sbx": Row(("sbx-rl",), ("tests/ecosystem/test_sbx.py",)),
-    "torchrl": Row(("torchrl",), ("tests/ecosystem/test_torchrl.py",)),
-    "tianshou": Row(("tianshou",), ("tests/ecosystem/test_tianshou.py",)),
-    "ray": Row(("ray",), ("tests/ecosystem/test_ray.py",)),
-    "rllib": Row(("ray[rllib]",), ("tests/ecosystem/test_rllib.py",)),
+    "torchrl": Row(("torchrl",), ("tests/ecosystem/test_torchrl.py", NEEDS("torchrl"))),
+    "skrl": Row(("skrl",), ("tests/ecosystem/test_skrl.py", NEEDS("skrl"))),
+    "suites": Row(SUITES, ("tests/suites/extras",)),
+    "tianshou": Row(("tianshou",), ("tests/ecosystem/test_tianshou.py", NEEDS("tianshou"))),
+    "ray": Row(("ray",), ("tests/ecosystem/test_ray.py", NEEDS("ray"))),
+    "rllib": Row(("ray[rllib]",), ("tests/ecosystem/test_rllib.py", NEEDS("ray.rllib"))),
 }
 
 

@@ -1,6 +1,8 @@
 """What a user does first with each way of installing. install.py runs this outside the checkout."""
 
 import importlib.util
+import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -23,7 +25,7 @@ def play(env_id, **options):
 def command(*arguments):
     """By its module where the program itself belongs to the environment below this one."""
     program = [COMMAND] if COMMAND.exists() else [sys.executable, "-m", "zoo_bridge.cli"]
-    subprocess.run([*program, *arguments], check=True)
+    subprocess.run([*program, *arguments], check=True, input=b"4\nq\n")  # for `play`
 
 
 def base():
@@ -99,12 +101,29 @@ def report():
     assert "<html" in Path("report.html").read_text()
 
 
+def torchrl():
+    assert zb.to_torchrl("zoo/rock_paper_scissors", 4).rollout(1).shape == (4, 1)
+
+
 def ray():
     from zoo_bridge.league import psro
     from zoo_bridge.league.ray import RayExecutor
 
     with RayExecutor("local") as executor:
         assert len(psro("zoo/rock_paper_scissors", 1, executor=executor).history) == 2
+
+
+def readme():
+    """The README's and the tutorial's code, in full."""
+    root = Path(__file__).parents[1]
+    for page in (root / "README.md", root / "docs" / "tutorial.md"):
+        namespace = {}
+        blocks = re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
+        for language, code in blocks:
+            if language == "python":
+                exec(code, namespace)
+            for line in re.findall("^zoo-bridge (.*)", code, re.M):
+                command(*shlex.split(line, comments=True))
 
 
 def everything():
@@ -119,12 +138,19 @@ SUITES = {
     "pgx": lambda: play("pgx/tic_tac_toe"),
     "jumanji": jumanji,
     "gymnax": lambda: play("gymnax/CartPole-v1"),
+    "brax": lambda: play("brax/inverted_pendulum"),
+    "playground": lambda: play("playground/CartpoleBalance"),
+    "navix": lambda: play("navix/Navix-Empty-5x5-v0"),
+    "xminigrid": lambda: play("xminigrid/MiniGrid-Empty-5x5"),
+    "funcenv": lambda: play("funcenv/CartPole-v1"),
 }
 USES = {
     "base": base,
     **SUITES,
     "mabrax": lambda: play("jaxmarl/hopper_3x1"),
-    **{use.__name__: use for use in (sb3, render, video, report, ray)},
+    "craftax": lambda: play("craftax/Craftax-Classic-Symbolic-v1"),
+    **{use.__name__: use for use in (sb3, torchrl, render, video, report, ray)},
+    "readme": readme,
     "all": everything,
 }
 

@@ -1,7 +1,8 @@
-"""The `python` blocks of each page run, in order and in one namespace. `py` marks a fragment.
+"""The code blocks of each page run, in order and at a small size.
 
-In a how-to, the `zoo-bridge` lines of the `sh` blocks run too, at a small size, and a `python`
-block that begins with `# name.py` is saved as that file.
+`python` blocks share one namespace, and one that begins with `# name.py` is saved as that file. Of
+`sh` blocks, the `zoo-bridge` lines run here, and the `pip` line in `make test-install`. A block
+under `<!-- needs: package -->` stands alone, and runs in `make test-matrix`.
 """
 
 import io
@@ -14,14 +15,21 @@ from pathlib import Path
 
 import pytest
 
+import zoo_bridge as zb
+from scripts.install import README_EXTRAS
 from tests.cli.conftest import _own_imports, shell  # noqa: F401
+from tests.ecosystem.consumers import require, run_isolated
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-HOW_TOS = sorted((ROOT / "docs" / "how-to").glob("*.md"))
-BLOCK = re.compile(r"(?:^<!-- input: ([^\n]*) -->\s*)?^```(python|sh)\n(.*?)^```", re.S | re.M)
-SLOW_PAGES = ("fused.md", "selfplay.md")  # left to the sweep, with most how-tos
-# By command, the flags that a how-to gets in place of its own.
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+BLOCK = re.compile(
+    r"(?:^<!-- (?:input: (?P<input>[^\n]*)|needs: (?P<needs>\S+)) -->\s*)?"
+    r"^```(?P<language>\w+)\n(?P<code>.*?)^```",
+    re.S | re.M,
+)
+# These pages train, and are left to the sweep.
+SLOW = re.compile(r"README|/(cli|fused|selfplay|how-to/.*)\.md")
+# By command, the flags that a page gets in place of its own.
 SMALL = {
     "train": {"--steps": "32", "--copies": "4", "--episodes": "8"},
     "league": {"--iterations": "1", "--episodes": "8"},
@@ -31,72 +39,77 @@ SMALL = {
 SMALL_IF_GIVEN = {"--seeds": "2", "--timesteps": "1"}
 
 
+def blocks(page):
+    return list(BLOCK.finditer(page.read_text(encoding="utf-8")))
+
+
 def compiled(page, block):
-    # Blank lines keep the page's line numbers, and a long training is cut to one rollout.
-    code = re.sub(r"\.learn\(\d+(_000){2}\b", ".learn(1", block[3])
-    return compile("\n" * block.string.count("\n", 0, block.start(3)) + code, str(page), "exec")
-
-
-def blocks(page, *languages):
-    found = BLOCK.finditer(page.read_text(encoding="utf-8"))
-    return [block for block in found if block[2] in languages]
+    code = re.sub(r"\.learn\(\d+(_000){2}\b", ".learn(1", block["code"])
+    code = re.sub(r"\bsteps=\d+(_000)+", "steps=32, copies=4, episodes=8", code)
+    lines_before = block.string.count("\n", 0, block.start("code"))
+    return compile("\n" * lines_before + code, str(page), "exec")
 
 
 def small_commands(script):
-    for line in script.replace("\\\n", " ").splitlines():
+    for line in script.splitlines():
         if line.startswith("zoo-bridge "):
             words = shlex.split(line, comments=True)[1:]
             given = {flag: value for flag, value in SMALL_IF_GIVEN.items() if flag in words}
             # Of a flag that is repeated, the last one counts.
             yield [*words, *sum({**SMALL.get(words[0], {}), **given}.items(), ())]
+        else:
+            assert line == f'pip install ".[{README_EXTRAS}]"', "no test runs this line"
 
 
-def case(page, slow):
-    return pytest.param(page, marks=[pytest.mark.sweep] if slow else [], id=page.name)
+def case(page):
+    name = page.relative_to(ROOT).as_posix()
+    return pytest.param(page, marks=[pytest.mark.sweep] if SLOW.search(name) else [], id=name)
 
 
-@pytest.fixture
-def namespace(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+NEEDY = [block for page in PAGES for block in blocks(page) if block["needs"]]
+PLAIN = [page for page in PAGES if any(not block["needs"] for block in blocks(page))]
+
+
+@pytest.mark.parametrize("page", map(case, PLAIN))
+@pytest.mark.usefixtures("_own_imports")
+def test_a_page_can_be_followed(page, shell, monkeypatch):  # noqa: F811
     module = types.ModuleType("page")
     monkeypatch.setitem(sys.modules, module.__name__, module)
-    return vars(module)
-
-
-@pytest.mark.parametrize(
-    "page", [case(page, page.name in SLOW_PAGES) for page in PAGES if blocks(page, "python")]
-)
-def test_a_pages_code_runs(page, namespace):
-    for block in blocks(page, "python"):
-        exec(compiled(page, block), namespace)
-
-
-@pytest.mark.parametrize("page", [case(page, page.name != "own-game.md") for page in HOW_TOS])
-@pytest.mark.usefixtures("_own_imports")
-def test_a_how_to_can_be_followed(page, namespace, shell, monkeypatch):  # noqa: F811
     monkeypatch.syspath_prepend(Path.cwd())
-    commands = 0
-    for block in blocks(page, "python", "sh"):
-        if block[2] == "sh":
-            monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join((block[1] or "").split())))
-            for words in small_commands(block[3]):
+    for block in blocks(page):
+        if block["language"] == "text" or block["needs"]:  # text is output, or a folder's listing
+            continue
+        if block["language"] == "sh":
+            typed = "\n".join((block["input"] or "").split())
+            monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
+            for words in small_commands(block["code"]):
                 status, _, err = shell("", *words)
                 assert status == 0, (words, err)
-                commands += 1
-        elif file := re.match(r"# (\w+\.py)\n", block[3]):
-            Path(file[1]).write_text(block[3], encoding="utf-8")
+        elif file := re.match(r"# (\w+\.py)\n", block["code"]):
+            Path(file[1]).write_text(block["code"], encoding="utf-8")
         else:
-            exec(compiled(page, block), namespace)
-    assert commands
+            exec(compiled(page, block), vars(module))
+
+
+@pytest.mark.parametrize("package", sorted({block["needs"] for block in NEEDY}))
+def test_blocks_that_need_a_package(package, tmp_path):
+    require(package.partition(".")[0])
+    for block in NEEDY:
+        if block["needs"] == package:
+            code = f"import os; os.chdir({str(tmp_path)!r})\n{block['code']}"
+            run_isolated("-c", code, seconds=600)  # some start Ray
 
 
 def test_the_readmes_links_lead_somewhere_and_reach_every_page():
     links = set(re.findall(r"\]\(([^)#]+)", PAGES[0].read_text(encoding="utf-8")))
     assert [link for link in links if not (ROOT / link).exists()] == []
-    assert {page.name for page in PAGES[1:] if f"docs/{page.name}" not in links} == {
-        "index.md",
-        "reference.md",
-    }
+    missed = {page.relative_to(ROOT).as_posix() for page in PAGES[1:]} - links
+    assert missed == {"docs/index.md", "docs/reference.md"}
+
+
+def test_the_changelog_begins_with_this_version():
+    releases = re.findall("^## (.*)", (ROOT / "CHANGELOG.md").read_text(encoding="utf-8"), re.M)
+    assert next(name for name in releases if name != "Unreleased") == zb.__version__
 
 
 def test_the_manual_builds_without_a_warning(tmp_path):

@@ -18,7 +18,9 @@ if TYPE_CHECKING:
         to_gymnasium,
         to_jumanji,
         to_parallel,
+        to_parallel_vector,
         to_sb3,
+        to_torchrl,
         to_vector,
     )
     from zoo_bridge.core import (
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
         ZooBridgeError,
     )
     from zoo_bridge.suites.registry import env_ids, make, wrap
+
+__version__ = "0.2.0"
 
 __all__ = [
     "Env",
@@ -46,14 +50,16 @@ __all__ = [
     "to_gymnasium",
     "to_jumanji",
     "to_parallel",
+    "to_parallel_vector",
     "to_sb3",
+    "to_torchrl",
     "to_vector",
     "wrap",
     "wrappers",
 ]
 
 _NAMES_BY_MODULE = {
-    "api": ("check", "to_aec", "to_gymnasium", "to_jumanji", "to_parallel", "to_sb3", "to_vector"),
+    "api": ("check", *(name for name in __all__ if name.startswith("to_"))),
     "core": ("Env", "StatefulWrapper", "TimeStep", "Wrapper", "WrapperState", "ZooBridgeError"),
     "suites.registry": ("env_ids", "make", "wrap"),
 }

@@ -12,6 +12,7 @@ from zoo_bridge import conformance
 from zoo_bridge.adapters import jumanji
 from zoo_bridge.adapters.device import JaxVectorAdapter, TorchVectorAdapter
 from zoo_bridge.adapters.gymnasium import GymnasiumAdapter
+from zoo_bridge.adapters.parallel_vector import ParallelVectorAdapter
 from zoo_bridge.adapters.vector import VectorAdapter
 from zoo_bridge.conformance import CheckReport
 from zoo_bridge.core.errors import import_extra, unknown_id
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from zoo_bridge.adapters.jumanji.view import JumanjiView
     from zoo_bridge.adapters.parallel import ParallelAdapter
     from zoo_bridge.adapters.sb3 import SB3Adapter
+    from zoo_bridge.adapters.torchrl import TorchRLAdapter
 
 _VECTOR_ADAPTERS: dict[str, Callable[..., VectorAdapter]] = {
     "numpy": VectorAdapter,
@@ -121,7 +123,7 @@ def to_vector(
         autoreset_mode: Any of Gymnasium's three.
         render_mode: None, `"rgb_array"` or `"human"`.
         strict: Refuse an action that its mask rules out, instead of leaving it to the game.
-        global_state: Add `info["global_state"]`, for a centralised critic.
+        global_state: Add `info["global_state"]`, for a centralized critic.
         array: `"numpy"`, or `"jax"` or `"torch"` for arrays that stay on the device.
         devices: The JAX devices that share the copies, or their number. Default: as many of
             `jax.devices()` as divide `num_envs`, and one for `"torch"`.
@@ -147,6 +149,71 @@ def to_vector(
         strict=strict,
         global_state=global_state,
         devices=devices,
+    )
+
+
+def to_parallel_vector(
+    env: object,
+    num_envs: int,
+    autoreset_mode: AutoresetMode | str = AutoresetMode.SAME_STEP,
+    *,
+    render_mode: str | None = None,
+    strict: bool = False,
+    global_state: bool = False,
+    array: str = "numpy",
+    devices: Devices = None,
+) -> ParallelVectorAdapter:
+    """PettingZoo's parallel API, vectorized: dicts by agent, with a leading axis of copies.
+
+    This is for trainers with a network for each agent, such as skrl's. The agents' spaces may
+    differ. All agents of a copy end together: one that is out before then gets rewards of 0, and
+    `infos[agent]["active"]` is False for it.
+
+    Args:
+        env: An id, a `zb.Env` or an upstream environment object.
+        num_envs: The number of copies.
+        autoreset_mode: By default, a finished copy is reset in the same step, and its last
+            observation is that row of `infos[agent]["final_obs"]`.
+        render_mode: As for `to_vector`, and so are the other arguments.
+
+    Returns:
+        A vectorized environment whose arrays have the shape `[num_envs, ...]`.
+
+    Examples:
+        >>> env = to_parallel_vector("zoo/rock_paper_scissors", num_envs=2)
+        >>> observations, infos = env.reset(seed=0)
+        >>> env.step({"player_0": [0, 2], "player_1": [1, 1]})[1]["player_0"].tolist()
+        [-1.0, 1.0]
+    """
+    return ParallelVectorAdapter(
+        as_env(env),
+        num_envs,
+        autoreset_mode,
+        render_mode=render_mode,
+        strict=strict,
+        global_state=global_state,
+        array=array,
+        devices=devices,
+    )
+
+
+def to_torchrl(env: object, num_envs: int, *, strict: bool = False) -> "TorchRLAdapter":
+    """The game as a batched TorchRL environment, with a group of agents for each team.
+
+    Args:
+        env: An id, a `zb.Env` or an upstream environment object.
+        num_envs: The number of copies, which is the result's batch size.
+        strict: Refuse an action that its mask rules out, instead of leaving it to the game.
+
+    Returns:
+        A `torchrl.envs.EnvBase`. `group_map` names the agents of each group, and a group's tensors
+        have the shape `[num_envs, agents, ...]`.
+    """
+    import_extra("torchrl", "torchrl", "to_torchrl")
+    from zoo_bridge.adapters.torchrl import TorchRLAdapter
+
+    return TorchRLAdapter(
+        to_parallel_vector(env, num_envs, AutoresetMode.DISABLED, strict=strict, array="torch")
     )
 
 

@@ -1,4 +1,4 @@
-"""PPO with Stable-Baselines3's own normalisation and evaluation, on 64 copies stepped at once.
+"""PPO with Stable-Baselines3's own normalization and evaluation, on 64 copies stepped at once.
 
 python examples/ecosystem/with_sb3.py
 """

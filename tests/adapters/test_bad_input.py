@@ -199,7 +199,7 @@ def test_a_bad_reset(arguments, words):
         (lambda: zb.to_vector(Toy((VECTOR, IMAGE)), 2), "PadSpaces"),
         (lambda: zb.to_gymnasium(clock()), "Centralize"),
         (lambda: zb.to_parallel(clock(), render_mode="ansi"), "rgb_array"),
-        (lambda: zb.to_parallel(Toy(), render_mode="human"), "cannot draw"),
+        (lambda: zb.to_parallel(Toy(), render_mode="human"), "cannot render"),
         (lambda: zb.to_parallel("zoo/rock_paper_scisors"), "zoo/rock_paper_scissors"),
         (lambda: zb.to_parallel(object()), "known suite"),
     ],

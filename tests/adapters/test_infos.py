@@ -111,3 +111,11 @@ def test_the_games_attributes_can_be_read_but_not_set():
 def test_wrappers_find_the_time_limit_in_the_spec():
     env = gymnasium.make("zoo_bridge:gymnax/CartPole-v1", max_cycles=7)
     assert gymnasium.wrappers.TimeAwareObservation(env).max_timesteps == 7
+
+
+def test_a_helper_named_compute_reward_does_not_make_a_game_one_with_goals():
+    class Helped(Clock):
+        def compute_reward(self):
+            return 1
+
+    assert not hasattr(zb.to_gymnasium(Helped(("solo",))), "compute_reward")

@@ -8,7 +8,9 @@ import zoo_bridge as zb
 from zoo_bridge.core.seeds import key_at
 
 
-@pytest.mark.parametrize("name", ["MPE_simple_spread_v3", "HeuristicEnemySMAX"])
+@pytest.mark.parametrize(
+    "name", ["MPE_simple_spread_v3", pytest.param("HeuristicEnemySMAX", marks=pytest.mark.sweep)]
+)
 def test_jaxmarl(name):
     pytest.importorskip("jaxmarl")
     game = zb.make(f"jaxmarl/{name}", max_cycles=6)

@@ -99,7 +99,7 @@ def test_check_fails_for_a_game_that_breaks_the_protocol(shell, result_of, monke
         ("evaluate zoo/kuhn_poker --episodes 0", "episodes"),
         ("evaluate zoo/kuhn_poker --greedy", "SB3"),
         ("evaluate gymnax/Pendulum-v1 --set l=0 --episodes 4 --json", "NaN"),
-        ("record zoo/kuhn_poker", "cannot draw"),
+        ("record zoo/kuhn_poker", "cannot render"),
         ("record zoo/kuhn_poker --out film.avi", ".gif or .mp4"),
         ("record zoo/kuhn_poker --fps nan", "from 0.1 to 50"),
         ("bench snek", "'snake'"),

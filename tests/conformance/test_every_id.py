@@ -30,11 +30,11 @@ ONE_OF_EACH_KIND = [
     "pgx/tic_tac_toe",
     "jumanji/Snake-v1",
     "gymnax/CartPole-v1",
+    "funcenv/CliffWalking-v0",
 ]
 # These compile slowly, and tests/suites holds their numbers and spaces to the suites' own.
-# The sweep has the slowest: Hanabi, MaBrax, STORM and JaxNav.
+# The sweep has the slowest: SMAX, Hanabi, MaBrax, STORM and JaxNav.
 THE_OTHER_FAMILIES = [
-    "jaxmarl/HeuristicEnemySMAX",
     "jaxmarl/overcooked",
     "jaxmarl/coin_game",
     "pgx/minatar-breakout",

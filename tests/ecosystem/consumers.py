@@ -17,11 +17,12 @@ EXAMPLES = CHECKOUT / "examples" / "ecosystem"
 
 
 def require(package):
-    """Skip without a package that `[dev]` leaves out. In `make test-matrix`, that is a failure."""
+    """Import a package that `[dev]` leaves out, or skip; in `make test-matrix`, fail."""
     if importlib.util.find_spec(package) is None:
         if os.environ.get("ZOO_BRIDGE_REQUIRE_CONSUMERS"):
             pytest.fail(f"{package} is not installed")
         pytest.skip(f"needs {package}: make test-matrix runs this", allow_module_level=True)
+    return importlib.import_module(package)
 
 
 def run_example(name, *arguments):

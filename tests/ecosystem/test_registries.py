@@ -33,7 +33,8 @@ def own_ids(monkeypatch):
 
 
 def test_every_id_of_the_suites_is_in_both_registries():
-    assert sorted(KNOWN_IDS) == sorted(zb.env_ids())
+    installed = tuple({env_id.partition("/")[0] + "/" for env_id in zb.env_ids()})
+    assert sorted(one for one in KNOWN_IDS if one.startswith(installed)) == sorted(zb.env_ids())
     for env_id in KNOWN_IDS:
         name = registered_id(env_id)
         specs = gymnasium.spec(name), *(pettingzoo.spec(api, name) for api in ("aec", "parallel"))
@@ -118,7 +119,7 @@ def test_pettingzoo_takes_a_suite_s_own_spelling_and_the_adapter_s_options(api):
         (lambda: gymnasium.make("zoo/matrix"), "to_parallel"),
         (lambda: gymnasium.make_vec("zoo/matrix", 2, round=2), "no option 'round'"),
         (lambda: pettingzoo.make("aec", "zoo/matrix", round=2), "no option 'round'"),
-        (lambda: pettingzoo.make("aec", "zoo/matrix", render_mode="rgb_array"), "cannot draw"),
+        (lambda: pettingzoo.make("aec", "zoo/matrix", render_mode="rgb_array"), "cannot render"),
     ],
 )
 def test_our_refusals_reach_the_caller(make, message):

@@ -1,4 +1,4 @@
-"""What SB3 stores, loads and evaluates with is what the model learnt with."""
+"""What SB3 stores, loads and evaluates with is what the model learned with."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -100,10 +100,10 @@ def test_evaluation_uses_the_statistics_of_training(make):
     training, scoring, blank, own = (make(NORMALIZED) for _ in range(4))
     callback = EvalCallback(scoring, n_eval_episodes=2, eval_freq=10, verbose=0)
     model = A2C("MlpPolicy", training, seed=0).learn(20, callback)
-    learnt = adapter_of(training).get_statistics()
-    assert_same(adapter_of(scoring).get_statistics(), learnt)
+    learned = adapter_of(training).get_statistics()
+    assert_same(adapter_of(scoring).get_statistics(), learned)
 
-    given = {"observation": {**learnt["observation"], "count": 7.0}}
+    given = {"observation": {**learned["observation"], "count": 7.0}}
     adapter_of(own).set_statistics(given, frozen=True)
     evaluate_policy(model, own, n_eval_episodes=1)
     assert count_of(own) == 7

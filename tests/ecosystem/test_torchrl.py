@@ -1,19 +1,19 @@
-"""TorchRL's `PettingZooWrapper`."""
-
-import importlib
+"""TorchRL's `PettingZooWrapper`, and `to_torchrl`."""
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Dict, MultiDiscrete
 
 import zoo_bridge as zb
 from tests.ecosystem.consumers import require, run_example
 from tests.ecosystem.games import Drawn, Lasting, parallel_episode
+from tests.ecosystem.tag import COPIES, predators_return
+from tests.wrappers.games import IMAGE, PUSH, THREE, VECTOR, Toy
 from zoo_bridge.policies import RandomPolicy
 from zoo_bridge.selfplay import OpponentWrapper, Population
 
 require("torchrl")
-envs = importlib.import_module("torchrl.envs")
+envs, TensorDict = require("torchrl.envs"), require("tensordict").TensorDict
 
 pytestmark = pytest.mark.filterwarnings("ignore:PettingZoo in TorchRL is tested using")
 
@@ -54,7 +54,57 @@ def test_a_rollout_holds_the_game_s_own_episode():
     assert rollout["state"][:, 0].tolist() == [1, 2, 3, 4, 5]
 
 
-def test_the_example_lowers_its_loss():
-    losses = run_example("torchrl", "--steps", 500)
-    assert len(losses) == 16
-    assert losses[7] < losses[0]
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Drawn(3, masks=True, knockout=True),
+        lambda: Toy([VECTOR, Dict(grid=IMAGE, die=THREE)], [PUSH, MultiDiscrete([2, 3])]),
+        lambda: Drawn(rivals=True, objectives=(2,)),
+        lambda: against_random(zb.make("zoo/kuhn_poker")),
+    ],
+    ids=["knockout", "unequal", "objectives", "opponents"],
+)
+def test_batched_rollouts_match_their_specs_across_episodes(make):
+    env = zb.to_torchrl(make(), 4)
+    envs.check_env_specs(env)
+    assert env.rollout(12, break_when_any_done=False)["next", "done"].sum(1).min() >= 2
+
+
+def test_a_batched_rollout_holds_each_copys_episodes():
+    game = Drawn()
+    env, twin = zb.to_torchrl(game, 4), zb.to_parallel_vector(game, 4)
+    env.set_seed(3)
+    rollout = env.rollout(12, break_when_any_done=False).cpu()
+    observations, _ = twin.reset(seed=3)
+    for step in rollout.unbind(1):
+        np.testing.assert_array_equal(step["team", "observation"][:, 1], observations["abe"])
+        actions = dict(zip(game.agents, step["team", "action"].unbind(1), strict=True))
+        observations, rewards, terminated, truncated, infos = twin.step(actions)
+        expected = {
+            ("team", "observation"): infos["abe"].get("final_obs", observations["abe"]),
+            ("team", "reward"): rewards["abe"][:, None],
+            ("team", "truncated"): truncated["abe"][:, None],
+        }
+        for key, value in expected.items():
+            np.testing.assert_array_equal(step["next"][key][:, 1], value)
+        np.testing.assert_array_equal(step["next", "terminated"][:, 0], terminated["abe"])
+
+
+def test_the_examples_predators_learn():
+    policy = run_example("torchrl")
+    predators = [f"adversary_{index}" for index in range(3)]
+
+    def act(observations):
+        groups = {"adversary": predators, "agent": ["agent_0"]}
+        seen = {
+            (group, "observation"): np.stack([observations[one] for one in agents], 1)
+            for group, agents in groups.items()
+        }
+        batch = TensorDict(seen, COPIES, next(policy.parameters()).device)
+        with envs.set_exploration_type(envs.ExplorationType.RANDOM):
+            actions = policy(batch)["adversary", "action"].cpu()
+        return dict(zip(predators, actions.unbind(1), strict=True))
+
+    trained, untrained = predators_return(act), predators_return()
+    print(f"TorchRL: {trained:.1f} against random prey; random predators get {untrained:.1f}")
+    assert trained > 3 * untrained

@@ -32,7 +32,9 @@ PLAIN_GAME = slots(knockout=True)
     ("fused", "policy", "make_env"),
     [
         (FusedPPO, "MultiInputPolicy", slots(NESTED, Box(-1, 1, (2, 3)))),
-        (FusedPPO, "CnnPolicy", slots(PICTURE, MultiBinary(2))),
+        pytest.param(
+            FusedPPO, "CnnPolicy", slots(PICTURE, MultiBinary(2)), marks=pytest.mark.sweep
+        ),
         (FusedMaskablePPO, "MlpPolicy", slots(action=MultiDiscrete([2, 3]), masks=True)),
         (FusedMaskablePPO, "MlpPolicy", slots(THREE, MultiBinary(2), knockout=True)),
     ],

@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import VecFrameStack
 import zoo_bridge as zb
 from tests.adapters.games import assert_same, clock
 from tests.fused.test_beyond_sb3 import Unknown
-from tests.fused.twins import SETTINGS, SMALL, Recorder, arrays_of, assert_close, learnt
+from tests.fused.twins import SETTINGS, SMALL, Recorder, arrays_of, assert_close, learned
 from tests.support.compiles import counting_compiles
 from tests.wrappers.games import PUSH, VECTOR, Toy
 from zoo_bridge.fused import DivergedError, FusedMaskablePPO, FusedPPO, FusedRecurrentPPO
@@ -47,7 +47,7 @@ def test_a_run_is_the_same_whether_or_not_a_callback_looks(recurrent):
 
     env = zb.to_sb3(clock(), 3)
     unwatched, watched = run(None), run(Recorder())
-    assert_close(learnt(unwatched), learnt(watched))
+    assert_close(learned(unwatched), learned(watched))
     buffers = [arrays_of(model.rollout_buffer) for model in (unwatched, watched)]
     assert_close(*buffers)
     assert_same(*({name: str(one.dtype) for name, one in buffer.items()} for buffer in buffers))
@@ -73,9 +73,9 @@ def test_models_move_between_here_and_plain_sb3_with_their_optimiser(tmp_path):
         model = made(maker).learn(48)
         model.save(tmp_path / "model")
         loaded = taker.load(tmp_path / "model", model.get_env())
-        assert_close(learnt(loaded), learnt(model), 0)
+        assert_close(learned(loaded), learned(model), 0)
         loaded.learn(48)
-        assert {float(state["step"]) for state in learnt(loaded)[1].values()} == {12}
+        assert {float(state["step"]) for state in learned(loaded)[1].values()} == {12}
 
 
 def test_what_a_callback_changes_counts():
@@ -91,7 +91,7 @@ def test_what_a_callback_changes_counts():
         np.random.seed(1)
 
     twin = made(PPO)
-    assert_close(learnt(made().learn(48, AtRolloutEnd(meddle))), learnt(twin))
+    assert_close(learned(made().learn(48, AtRolloutEnd(meddle))), learned(twin))
 
 
 def test_a_layer_that_is_changed_between_runs_is_translated_anew():

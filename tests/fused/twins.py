@@ -80,8 +80,8 @@ def assert_close(got, expected, tolerance=1e-5):
         np.testing.assert_allclose(one, other, rtol=tolerance, atol=tolerance, err_msg=where)
 
 
-def learnt(model):
-    """The weights and the optimiser's moments."""
+def learned(model):
+    """The weights and the optimizer's moments."""
     return dict(model.policy.state_dict()), model.policy.optimizer.state_dict()["state"]
 
 
@@ -102,7 +102,7 @@ def assert_learns_as_sb3(
 
     assert np.abs(ours.policy.parameters_to_vector() - before).max() > 1e-4
     assert_close(*(dict(model.policy.state_dict()) for model in (ours, theirs)))
-    assert_close(learnt(ours), learnt(theirs), 1e-4)
+    assert_close(learned(ours), learned(theirs), 1e-4)
     for one, other in zip(got.steps + got.buffers, expected.steps + expected.buffers, strict=True):
         assert_close({name: one[name] for name in other}, other, 1e-4)
     assert_close(*(dict(model.logger.name_to_value) for model in (ours, theirs)), 1e-4)

@@ -200,5 +200,5 @@ def test_a_replay_is_the_game_that_the_policies_play():
     slow = JaxPolicy(bets_the_second_time, memory=np.int32(0))
     frames = replay(game, {"player_0": slow, "player_1": playing(0, 1)})
     assert [frame.tolist() for frame in frames] == [[1, 1], [1, 1], [1, 2], [2, 2]]
-    with pytest.raises(zb.ZooBridgeError, match="cannot draw"):
+    with pytest.raises(zb.ZooBridgeError, match="cannot render"):
         replay(RPS, playing(1, 0, 0))

@@ -69,7 +69,7 @@ MODULES = {
         nn.AdaptiveAvgPool2d((5, 3)),
         nn.AdaptiveMaxPool2d(2),
     ),
-    "normalisation": lambda: nn.Sequential(
+    "normalization": lambda: nn.Sequential(
         nn.BatchNorm2d(4, momentum=0.3),
         nn.InstanceNorm2d(4, affine=True),
         nn.GroupNorm(2, 4),

@@ -69,11 +69,11 @@ def test_jax_arrays_stay_where_they_were_made():
 
 
 def test_training_gives_the_weights_of_one_device():
-    from tests.fused.twins import SETTINGS, SMALL, assert_close, learnt
+    from tests.fused.twins import SETTINGS, SMALL, assert_close, learned
     from zoo_bridge.fused import FusedMaskablePPO
 
     def trained(devices):
         env, options = zb.to_sb3(clock(), 4, devices=devices), {**SETTINGS, "critic": "global"}
         return FusedMaskablePPO("MlpPolicy", env, policy_kwargs=SMALL, **options).learn(128)
 
-    assert_close(learnt(trained(4)), learnt(trained(1)), 1e-4)
+    assert_close(learned(trained(4)), learned(trained(1)), 1e-4)

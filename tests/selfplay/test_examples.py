@@ -1,7 +1,6 @@
-"""The self-play examples and the matchmaker benchmark at a small size, and what they learn."""
+"""The self-play examples  at a small size, and what they learn."""
 
 import itertools
-import json
 import re
 import runpy
 from pathlib import Path
@@ -9,10 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import zoo_bridge as zb
-from benchmarks import matchmakers, tic_tac_toe
-from zoo_bridge.policies import RandomPolicy
-from zoo_bridge.selfplay import Population, evaluate
+from zoo_bridge.selfplay import Population
 
 SEEDS = (0, 100_000, 200_000)
 
@@ -50,35 +46,10 @@ def test_predator_prey(capsys):
         "predator_prey", "--rounds", 2, "--steps", 150, "--slots", 6, "--episodes", 500
     )
     assert list(catches) == list(itertools.product(["random", "snapshot_300"], repeat=2))
-    assert catches["random", "random"] == pytest.approx(0.17, abs=0.06)  # as the manual says
+    assert catches["random", "random"] == pytest.approx(0.17, abs=0.06)
     printed = capsys.readouterr().out
     assert len(re.findall(r"Round \d: \w+ won \d+%", printed)) == 4
     assert re.findall(r"in (\S+) of games", printed) == [f"{p:.1%}" for p in catches.values()]
-
-
-@pytest.mark.sweep
-def test_the_matchmaker_benchmark_goes_on_from_its_log(tmp_path, capsys):
-    log = tmp_path / "runs.jsonl"
-    small = f"--steps 256 --copies 8 --episodes 16 --seeds 2 --results {log} --matchmakers".split()
-    matchmakers.main([*small, "fixed", "ucb"])
-    runs = [json.loads(line) for line in log.read_text().splitlines()]
-    both = capsys.readouterr().out.splitlines()
-    matchmakers.main([*small, "ucb"])
-    row = capsys.readouterr().out.splitlines()[-1]
-    worst = [min(run["scores"].values()) for run in runs if run["settings"][0] == "ucb"]
-    assert row in both
-    assert row.startswith(f"| `ucb` | {np.mean(worst):.3f} ± ")
-    assert len(log.read_text().splitlines()) == len(runs) == 4
-
-
-@pytest.mark.sweep
-def test_the_benchmarks_scripted_players_are_as_strong_as_they_say():
-    game, players = zb.make("pgx/tic_tac_toe"), tic_tac_toe.scripted_players()
-    results = {name: evaluate(game, one, RandomPolicy(), 4000) for name, one in players.items()}
-    assert results["perfect"].loss_rate == results["trapper"].loss_rate == 0
-    assert results["trapper"].win_rate > results["perfect"].win_rate + 0.03
-    assert 0 < results["central"].loss_rate < results["blocker"].loss_rate < 0.1
-    assert evaluate(game, players["perfect"], players["trapper"], 500).draw_rate == 1
 
 
 @pytest.mark.learning

@@ -86,7 +86,7 @@ def circle(index):
     return index % 4
 
 
-@pytest.mark.parametrize("max_cycles", [4, 4004])
+@pytest.mark.parametrize("max_cycles", [4, pytest.param(4004, marks=pytest.mark.sweep)])
 def test_snake_is_truncated_after_max_cycles(max_cycles):
     env = zb.make("jumanji/Snake-v1", max_cycles=max_cycles)
     assert_cut_off_after(play(env, policy=circle), max_cycles)

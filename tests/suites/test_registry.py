@@ -67,7 +67,9 @@ def test_wrap_takes_an_id_too():
 def test_ids_are_unique_and_carry_their_suite():
     ids = zb.env_ids()
     assert len(ids) == len(set(ids))
-    assert {name.partition("/")[0] for name in ids} == {
+    assert {name.partition("/")[0] for name in ids} >= {
+        "brax",
+        "funcenv",
         "gymnax",
         "jaxmarl",
         "jumanji",

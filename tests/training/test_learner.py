@@ -38,7 +38,7 @@ class Hinting(Clock):
 def test_a_shaped_reward_fades_out_and_never_counts_in_the_returns():
     game = Hinting()
     assert offers_shaping(game)
-    shaped = for_training(game, 0.9, shaped=True).env.env  # without the normalisers
+    shaped = for_training(game, 0.9, shaped=True).env.env  # without the normalizers
     venv = zb.to_sb3(shaped, 2)
     model = FusedPPO("MlpPolicy", venv, n_steps=2, batch_size=8, n_epochs=1, gamma=0.0)
     progress = iter([0, 0.25, 0.75])

@@ -16,12 +16,18 @@ from zoo_bridge.core.spaces import bounds, device_dtype
 class ActionReader:
     """Turns what a user sent into arrays of the game's dtypes, or says what is wrong with it."""
 
-    def __init__(self, space: Space, who: str, batch: tuple[int, ...] = ()) -> None:
-        self._space, self._who, self._batch = space, who, batch
+    _row = "slot"  # what messages call an entry of the batch
+
+    def __init__(
+        self, space: Space, who: str, batch: tuple[int, ...] = (), row: str = "slot"
+    ) -> None:
+        self._space, self._who, self._batch, self._row = space, who, batch, row
         self._parts: dict[Any, ActionReader] | None = None
         if isinstance(space, Dict | Tuple):
             parts = space.spaces.items() if isinstance(space, Dict) else enumerate(space.spaces)
-            self._parts = {key: ActionReader(part, f"{who}[{key!r}]", batch) for key, part in parts}
+            self._parts = {
+                key: ActionReader(part, f"{who}[{key!r}]", batch, row) for key, part in parts
+            }
             return
         self._shape = (*batch, *(space.shape or ()))
         self._dtype = device_dtype(space)
@@ -99,7 +105,7 @@ class ActionReader:
             return array
         if array.shape == (*self._shape, 1) or self._shape == (*array.shape, 1):
             return array.reshape(self._shape)
-        slots = f", for each of {self._batch[0]} slots" if self._batch else ""
+        slots = f", for each of {self._batch[0]} {self._row}s" if self._batch else ""
         raise InvalidActionError(
             f"{self._who} has shape {array.shape}, but needs {self._shape}: "
             f"one action from {self._space}{slots}."
@@ -114,4 +120,4 @@ class ActionReader:
             )
 
     def _place(self, where: tuple[int, ...]) -> str:
-        return f"{self._who} in slot {where[0]}" if where else self._who
+        return f"{self._who} in {self._row} {where[0]}" if where else self._who

@@ -55,7 +55,9 @@ class AECAdapter(PettingZooAdapter, AECEnv):
         agent = self.agent_selection
         if self.terminations[agent] or self.truncations[agent]:
             if action is not None:
-                raise InvalidActionError(f"{agent} is out, so its action must be None: {action!r}.")
+                raise InvalidActionError(
+                    f"{agent} is done, so its action must be None: {action!r}."
+                )
             self._was_dead_step(None)
             return
         held = dict(self._held)

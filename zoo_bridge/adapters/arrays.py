@@ -69,3 +69,13 @@ def with_presence(
         marked[key] = with_presence(value, present, own) if isinstance(value, dict) else value
         marked[f"_{key}"] = own(present)
     return marked
+
+
+def spread(columns: dict[str, np.ndarray], some: np.ndarray, count: int) -> dict[str, np.ndarray]:
+    """Columns of `count` rows, from those that hold only the rows `some`."""
+    whole = {}
+    for key, column in columns.items():
+        blank = np.empty if column.dtype == object else np.zeros  # None, or 0
+        whole[key] = blank((count, *column.shape[1:]), column.dtype)
+        whole[key][some] = column
+    return whole

@@ -32,6 +32,11 @@ def of_game(env: Env, name: str) -> Any:
     raise AttributeError(f"Neither the adapter nor {env!r} has the attribute {name!r}.")
 
 
+def has_goals(env: Env) -> bool:
+    """Whether the observations have SB3's `achieved_goal` and `desired_goal`."""
+    return None not in _goals(env)
+
+
 def cannot_set(name: str) -> UnsupportedError:
     return UnsupportedError(
         f"Setting {name!r} could not reach the compiled game. "
@@ -65,7 +70,7 @@ def _call_goal_method(stack: list[Env], name: str, /, *args: Any, **kwargs: Any)
 
 def _upstream_offers(layer: Env, name: str) -> bool:
     """Only a game with goals means the goal method: SMAX has a `compute_reward` of its own."""
-    return layer is layer.unwrapped and hasattr(layer.upstream, name) and None not in _goals(layer)
+    return layer is layer.unwrapped and hasattr(layer.upstream, name) and has_goals(layer)
 
 
 def _goals(env: Env) -> tuple[Space | None, Space | None]:

@@ -50,7 +50,7 @@ def all_or_nothing(method: Method) -> Method:
             if is_exhaustion(error):
                 raise InvalidArgumentError(
                     f"The memory does not hold num_envs={self._runner.copies} of {self.game!r}. "
-                    "Use fewer copies, or smaller counts in the game and its wrappers."
+                    "Use fewer sub-environments, or smaller counts in the game and its wrappers."
                 ) from error
             raise
 
@@ -64,7 +64,7 @@ class Adapter:
     metadata: dict[str, Any]
     # The attributes that change as games are played, by their keys in a saved state.
     _HOST_STATE: ClassVar[Mapping[str, str]] = {}
-    _keeps_statistics = False  # an SB3 model has learnt with them, so the next reset keeps them
+    _keeps_statistics = False  # an SB3 model has learned with them, so the next reset keeps them
     _borrows_statistics = False  # they are frozen copies of those of an SB3 model's environment
 
     def _attach(self, runner: Runner, render_mode: str | None, strict: bool) -> None:
@@ -74,7 +74,7 @@ class Adapter:
                 f"render_mode must be None or one of {RENDER_MODES}, not {render_mode!r}."
             )
         if render_mode is not None and not game.can_render:
-            raise UnsupportedError(f"{game.name} cannot draw itself. Leave render_mode unset.")
+            raise UnsupportedError(f"{game.name} cannot render. Leave render_mode unset.")
         self._runner = runner
         self._strict = strict
         self._window = Window(game.name, game.render_fps) if render_mode == "human" else None

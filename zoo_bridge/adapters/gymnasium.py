@@ -63,6 +63,8 @@ class GymnasiumAdapter(SingleCopyAdapter, gymnasium.Env):
     @property
     def compute_reward(self) -> Callable[..., np.ndarray]:
         """The game's own, for hindsight replay. Only a goal-conditioned game has this attribute."""
+        if not attributes.has_goals(self.game):  # SB3's checker would take it for one
+            raise AttributeError(f"{self.game.name} has no goals, and so no compute_reward.")
         return attributes.of_game(self.game, "compute_reward")
 
     @property

@@ -32,7 +32,7 @@ making_vec_monitor = contextvars.ContextVar("making_vec_monitor", default=False)
 
 
 def _setup_learn(method: Method, model: "BaseAlgorithm", args: Args, kwargs: Kwargs) -> object:
-    """A model learns on with the statistics that it has learnt with, and stores what it sees."""
+    """A model learns on with the statistics that it has learned with, and stores what it sees."""
     for adapter in _adapters(model.get_env()):
         if adapter._borrows_statistics:
             adapter.set_statistics(frozen=False)
@@ -110,7 +110,7 @@ def _keep_statistics(adapter: Adapter, situation: str) -> None:
     if (mean == 0).all() and (var == 1).all() and (count < 1).all():
         warnings.warn(
             f"{situation}, but the observation statistics of its environment are blank: SB3 does "
-            "not keep them with a model. Pass get_statistics() of the environment that it learnt "
+            "not keep them with a model. Pass get_statistics() of the environment that it learned "
             "on to set_statistics().",
             stacklevel=1,
         )
@@ -128,15 +128,15 @@ def _has_learnt(model: "BaseAlgorithm") -> bool:
     return model.num_timesteps > 0 or model._n_updates > 0
 
 
-def _borrow_statistics(adapter: Adapter, learnt: Mapping[str, PyTree]) -> None:
+def _borrow_statistics(adapter: Adapter, learned: Mapping[str, PyTree]) -> None:
     own = adapter.get_statistics()
-    if "observation" in learnt.keys() - own.keys():
+    if "observation" in learned.keys() - own.keys():
         warnings.warn(
-            f"The model trains on normalised observations, but {adapter.game!r} does not "
-            "normalise them. Wrap the game to evaluate on in RunningNormalizeObservation too.",
+            f"The model trains on normalized observations, but {adapter.game!r} does not "
+            "normalize them. Wrap the game to evaluate on in RunningNormalizeObservation too.",
             stacklevel=1,
         )
-    if shared := {name: learnt[name] for name in own.keys() & learnt.keys()}:
+    if shared := {name: learned[name] for name in own.keys() & learned.keys()}:
         adapter.set_statistics(shared, frozen=True)
         adapter._borrows_statistics = True
 

@@ -8,7 +8,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from zoo_bridge.adapters import attributes
-from zoo_bridge.adapters.arrays import rows, with_presence
+from zoo_bridge.adapters.arrays import rows, spread, with_presence
 from zoo_bridge.adapters.base import all_or_nothing
 from zoo_bridge.adapters.slots import SlotAdapter
 from zoo_bridge.core import Env
@@ -34,7 +34,7 @@ class VectorAdapter(SlotAdapter, VectorEnv):
         devices: Devices = None,
     ) -> None:
         SlotView.require_slots(env)
-        mode = _autoreset_mode(autoreset_mode)
+        mode = as_autoreset_mode(autoreset_mode)
         self._attach_slots(
             env,
             num_envs,
@@ -114,16 +114,6 @@ class VectorAdapter(SlotAdapter, VectorEnv):
     def _slots_of(self, copies: np.ndarray | None) -> np.ndarray:
         return self._every_slot if copies is None else copies.repeat(len(self.agents))
 
-    def _spread(self, notes: dict[str, np.ndarray], slots: np.ndarray) -> dict[str, np.ndarray]:
-        """Columns over all slots, from those over some."""
-        spread = {}
-        for key, column in notes.items():
-            shape = (self.num_envs, *column.shape[1:])
-            blank = np.empty if column.dtype == object else np.zeros  # None, or 0
-            spread[key] = blank(shape, column.dtype)
-            spread[key][slots] = column
-        return spread
-
     def _infos(self, observed: ObservationBatch) -> dict[str, Any]:
         infos = self._columns(observed)
         if observed.mask is not None:
@@ -134,7 +124,7 @@ class VectorAdapter(SlotAdapter, VectorEnv):
         self, observed: ObservationBatch, final: ObservationBatch | None, done: np.ndarray
     ) -> dict[str, Any]:
         slots = np.flatnonzero(done)
-        notes = self._spread(self._notes((final or observed).info, slots), slots)
+        notes = spread(self._notes((final or observed).info, slots), slots, self.num_envs)
         if final is None:
             return notes
         final_obs = np.full(self.num_envs, None, object)
@@ -165,7 +155,7 @@ class VectorAdapter(SlotAdapter, VectorEnv):
             )
 
 
-def _autoreset_mode(mode: AutoresetMode | str) -> AutoresetMode:
+def as_autoreset_mode(mode: AutoresetMode | str) -> AutoresetMode:
     try:
         return AutoresetMode(mode)
     except ValueError:

@@ -42,7 +42,7 @@ for _name, _command in _COMMANDS.items():
 
 @app.callback()
 def _start(context: typer.Context) -> None:
-    """Train on JAX games, grow leagues, and look at the results."""
+    """Train and evaluate agents in JAX environments, by PPO, self-play or PSRO."""
     if context.invoked_subcommand != "bench":  # which measures compiling
         use_compile_cache()
 

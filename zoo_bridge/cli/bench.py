@@ -17,10 +17,11 @@ def bench(
         typer.Argument(metavar="[GAME]...", help=f"{_GAMES} or all. Default: the first."),
     ] = None,
     copies: Annotated[
-        list[int] | None, counting("May be repeated. Default: 1, 16, 256 and 4096.")
+        list[int] | None,
+        counting("Sub-environments. May be repeated. Default: 1, 16, 256 and 4096."),
     ] = None,
-    rounds: Annotated[int, counting("Turns for each contender.")] = 5,
-    seconds: Annotated[float, typer.Option(help="The length of a turn.")] = 0.3,
+    rounds: Annotated[int, counting("Timed rounds for each contender.")] = 5,
+    seconds: Annotated[float, typer.Option(help="The length of a round.")] = 0.3,
     as_json: AsJson = False,
 ) -> None:
     """Measure game steps per second on this machine, beside pure JAX."""

@@ -19,11 +19,11 @@ def evaluate(
     against: shared_options.Against = None,
     side: shared_options.Side = None,
     greedy: shared_options.Greedy = False,
-    episodes: Annotated[int, counting("Games for each score.")] = 1000,
+    episodes: Annotated[int, counting("Episodes to play.")] = 1000,
     seed: shared_options.Seed = 0,
     as_json: shared_options.AsJson = False,
 ) -> None:
-    """Score a policy, by default against random play or with its run's fixed pool."""
+    """Evaluate a policy, by default against random play or with its run's fixed pool."""
     game_options = assignments(options)
     scores: list[dict[str, Any]] = []
     rows: dict[str, Any] = {}

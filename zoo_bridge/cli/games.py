@@ -70,7 +70,7 @@ def check(
     seed: Seed = 0,
     as_json: AsJson = False,
 ) -> int:
-    """Play random episodes and name what breaks the protocol."""
+    """Play random episodes and report where the game breaks the zb.Env contract."""
     game = zb.make(env_id, **assignments(options))
     found = zb.check(
         game, episodes=episodes, max_steps=max_steps, seed=seed, raise_on_problems=False

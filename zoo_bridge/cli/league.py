@@ -18,7 +18,7 @@ def league(
     env_id: shared_options.GameId,
     options: shared_options.GameOptions = None,
     out: shared_options.Folder = None,
-    iterations: Annotated[int | None, counting("Rounds of responses in all. Default: 10.")] = None,
+    iterations: Annotated[int | None, counting("Total PSRO iterations. Default: 10.")] = None,
     oracle: Annotated[
         str | None,
         typer.Option(
@@ -27,7 +27,7 @@ def league(
         ),
     ] = None,
     timesteps: Annotated[
-        int | None, counting("How long each response learns. Default: 1e5.")
+        int | None, counting("Training timesteps for each best response. Default: 1e5.")
     ] = None,
     critic: shared_options.Critic = None,
     memory: shared_options.Memory = None,
@@ -36,11 +36,12 @@ def league(
         str | None,
         typer.Option(
             metavar="NAME",
-            help="Such as uniform or alpha_rank. Default: nash if zero-sum, or else replicator.",
+            help="The meta-solver, such as alpha_rank. Default: nash if zero-sum, else replicator.",
         ),
     ] = None,
     episodes: Annotated[
-        int | None, counting("Games for each pair. Default: exact payoffs, or else 1000.")
+        int | None,
+        counting("Episodes for each pair of policies. Default: exact payoffs, or else 1000."),
     ] = None,
     shared: Annotated[
         bool, typer.Option("--shared", help="One population for both sides.")
@@ -100,7 +101,7 @@ def league(
                 grown, interrupted = League.load(folder), True
     _show(grown, folder, interrupted, as_json)
     if interrupted:
-        note("Stopped. To go on from that iteration, repeat the command with --resume.")
+        note("Stopped. To continue from that iteration, repeat the command with --resume.")
     return INTERRUPTED if interrupted else 0
 
 

@@ -77,16 +77,16 @@ GameOptions = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="An option of the game. May be repeated."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
-Seed = Annotated[int, counting("Decides all chance.")]
-RunSeed = Annotated[int | None, counting("Decides all chance. Default: 0.")]
+Seed = Annotated[int, counting("The random seed.")]
+RunSeed = Annotated[int | None, counting("The random seed. Default: 0.")]
 Folder = Annotated[
     Path | None,
-    typer.Option(metavar="FOLDER", help="Where it is saved. Default: under runs/, by its id."),
+    typer.Option(metavar="FOLDER", help="The output folder. Default: under runs/, by its id."),
 ]
 Critic = Annotated[
     str | None,
     typer.Option(
-        metavar="KIND", help="local, or global to see the game's state. Default: by game."
+        metavar="KIND", help="local, or global for a centralized critic (MAPPO). Default: by game."
     ),
 ]
 Memory = Annotated[
@@ -99,8 +99,10 @@ Network = Annotated[
 Ray = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Train and play on this Ray cluster.")
 ]
-Resume = Annotated[bool, typer.Option("--resume", help="Go on with what is in the folder.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what is there.")]
+Resume = Annotated[
+    bool, typer.Option("--resume", help="Continue from the folder's last checkpoint.")
+]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace existing output.")]
 Source = Annotated[
     str,
     typer.Argument(

@@ -16,7 +16,8 @@ def play(
     options: shared_options.GameOptions = None,
     policy: shared_options.PolicyId = None,
     agent: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The agent that you play. Default: drawn.")
+        str | None,
+        typer.Option(metavar="NAME", help="The agent that you play. Default: a random one."),
     ] = None,
     greedy: shared_options.Greedy = False,
     seed: Annotated[int | None, counting("Decides all chance. Default: new each time.")] = None,

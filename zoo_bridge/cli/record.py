@@ -35,7 +35,7 @@ def record(
     overwrite: shared_options.Overwrite = False,
     as_json: shared_options.AsJson = False,
 ) -> None:
-    """Film one episode, by default of a policy with itself or with its fixed pool."""
+    """Record one episode as a video, by default in self-play or with the fixed pool."""
     out, game_options = out.expanduser(), assignments(options)
     if out.suffix.lower() not in _SUFFIXES:
         raise typer.BadParameter(f"{out} must end in .gif or .mp4.", param_hint="--out")

@@ -27,7 +27,7 @@ def report(
     ] = None,
     game: shared_options.SourceGame = None,
     options: shared_options.GameOptions = None,
-    episodes: Annotated[int, counting("Games for each pair of policies.")] = 200,
+    episodes: Annotated[int, counting("Episodes for each pair of policies.")] = 200,
     replay: Annotated[bool, typer.Option(help="Show one episode, if the game renders.")] = True,
     seed: shared_options.Seed = 0,
     overwrite: shared_options.Overwrite = False,

@@ -20,7 +20,7 @@ def train(
     env_id: shared_options.GameId,
     options: shared_options.GameOptions = None,
     out: shared_options.Folder = None,
-    steps: Annotated[int | None, counting("Game steps in all. Default: 1e6.")] = None,
+    steps: Annotated[int | None, counting("Total game steps to train for. Default: 1e6.")] = None,
     seed: shared_options.RunSeed = None,
     seeds: Annotated[
         int | None, counting("Independent runs, from --seed on, each in a folder seed_N.")
@@ -34,29 +34,35 @@ def train(
     against: Annotated[
         str | None,
         typer.Option(
-            metavar="SOURCE", help="A fixed pool to play against, or beside in a team; or 'random'."
+            metavar="SOURCE",
+            help="A fixed pool to play against, or of partners in a team; or 'random'.",
         ),
     ] = None,
     side: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="With --against: who learns. A side, or agents A,B."),
     ] = None,
-    copies: Annotated[int | None, counting("Copies of the game. Default: 128 to 512.")] = None,
+    copies: Annotated[
+        int | None, counting("Sub-environments that run at once. Default: 128 to 512.")
+    ] = None,
     per_side: Annotated[
         bool, typer.Option("--per-side", help="A model for each side, even where one fits all.")
     ] = False,
     matchmaker: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Who is met. Default: by game.")
+        str | None,
+        typer.Option(metavar="NAME", help="How opponents are sampled. Default: by game."),
     ] = None,
     ppo: Annotated[
         list[str] | None,
-        typer.Option(metavar="KEY=VALUE", help="A setting such as gamma=0.99. May be repeated."),
+        typer.Option(
+            metavar="KEY=VALUE", help="A hyperparameter such as gamma=0.99. May be repeated."
+        ),
     ] = None,
     critic: shared_options.Critic = None,
     memory: shared_options.Memory = None,
     network: shared_options.Network = None,
     episodes: Annotated[
-        int | None, counting("Games for the scores before and after. Default: 500.")
+        int | None, counting("Evaluation episodes, before and after. Default: 500.")
     ] = None,
     threads: Annotated[int | None, counting("Threads for torch. Default: 1.")] = None,
     ray: shared_options.Ray = None,
@@ -119,7 +125,7 @@ def train(
     result = {"folder": folder, "game": env_id, **result, "interrupted": interrupted}
     show(result, {**rows, "Saved in": folder}, as_json)
     if interrupted:
-        note("Stopped and saved. To go on, repeat the command with --resume.")
+        note("Stopped and saved a checkpoint. To continue, repeat the command with --resume.")
     return INTERRUPTED if interrupted else 0
 
 

@@ -34,7 +34,7 @@ class ValueChecker:
             self._in_space(f"{agent}'s observation", space, timestep.observation[agent])
             self._check_reward(agent, timestep.reward[:, index])
             acts = timestep.acting[:, index] & going_on
-            self._flag(acts & out[:, index], f"{agent} is acting although it is out")
+            self._flag(acts & out[:, index], f"{agent} is acting although it is done")
             cleared = (self._flags & ~flags)[..., index].any(axis=0)
             self._flag(cleared, f"{agent}'s terminated or truncated flag was set and then cleared")
             if agent in timestep.action_mask:

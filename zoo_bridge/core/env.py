@@ -152,7 +152,7 @@ class Env(Node, ABC):
         Raises:
             UnsupportedError: Unless `can_render`.
         """
-        raise UnsupportedError(f"{self.name} cannot draw itself. Leave render_mode unset.")
+        raise UnsupportedError(f"{self.name} cannot render. Leave render_mode unset.")
 
     @property
     def can_render(self) -> bool:

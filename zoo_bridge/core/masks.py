@@ -37,8 +37,8 @@ def flat_mask(space: Space, mask: PyTree) -> Array:
     rows = [(len(sizes), size) for size in set(sizes)]
     if not sizes or shapes not in ([(sum(sizes),)], [(size,) for size in sizes], rows):
         raise IncompatibleError(
-            f"A mask of shape {shapes} does not fit the action space {space}. Masks go with "
-            "Discrete and MultiDiscrete and have one entry for each choice of each component. "
+            f"An action mask of shape {shapes} does not fit the action space {space}. Masks go "
+            "with Discrete and MultiDiscrete and have one entry for each choice of each component. "
             "For a joint mask over several components, declare one flat Discrete."
         )
     return jnp.concatenate([part.ravel() for part in parts])
@@ -83,5 +83,7 @@ def blanket_mask(space: Space, acting: np.ndarray) -> np.ndarray:
         (2,) * int(np.prod(space.n)) if isinstance(space, MultiBinary) else component_sizes(space)
     )
     if not sizes:
-        raise IncompatibleError(f"Masks go with discrete actions, not {space}. Use plain PPO.")
+        raise IncompatibleError(
+            f"Action masks go with discrete actions, not {space}. Use plain PPO."
+        )
     return acting[:, None] | np.concatenate([np.arange(size) == 0 for size in sizes])

@@ -36,7 +36,7 @@ class Normalizer(Node):
         return jnp.clip(scaled, -self.clip, self.clip).astype(jnp.float32)
 
     def space(self, space: Space) -> Space:
-        """Where the normalised observations from `space` lie."""
+        """Where the normalized observations from `space` lie."""
         if self.mean is None:
             return space
         if isinstance(space, Dict):

@@ -120,7 +120,7 @@ class _Fused(_Algorithm):  # type: ignore[misc,valid-type]
             network, tensors = translate(self.policy)
             short = self.n_steps * self.n_envs % minibatch_size(self)
             if network.mixes_rows and (short or network.lstm_layers):
-                raise UntranslatableError("batch normalisation would see a minibatch's padding")
+                raise UntranslatableError("batch normalization would see a minibatch's padding")
         except UntranslatableError as reason:
             self._fall_back(reason, "updates in torch")
         else:

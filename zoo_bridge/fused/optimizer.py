@@ -1,4 +1,4 @@
-"""Torch's Adam in Optax. Between updates, its state is kept in torch's optimiser."""
+"""Torch's Adam in Optax. Between updates, its state is kept in torch's optimizer."""
 
 import collections
 import math
@@ -20,12 +20,12 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
-    """Raise `UntranslatableError` unless `Adam` does what this optimiser does."""
+    """Raise `UntranslatableError` unless `Adam` does what this optimizer does."""
     if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
-        raise UntranslatableError(f"its optimiser is {type(optimizer).__name__}, not Adam or AdamW")
+        raise UntranslatableError(f"its optimizer is {type(optimizer).__name__}, not Adam or AdamW")
     for option in ("amsgrad", "maximize", "capturable", "fused"):
         if any(group.get(option) for group in optimizer.param_groups):
-            raise UntranslatableError(f"its optimiser has {option} set")
+            raise UntranslatableError(f"its optimizer has {option} set")
 
 
 class _Group(Node):

@@ -70,7 +70,7 @@ class MaskableRecurrentPolicy(RecurrentActorCriticPolicy):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         warnings.warn(
-            "This policy learnt with action masks, which sb3-contrib's RecurrentPPO ignores. "
+            "This policy learned with action masks, which sb3-contrib's RecurrentPPO ignores. "
             "Train it with zoo_bridge.fused.FusedRecurrentPPO to keep them.",
             stacklevel=2,
         )

@@ -1,4 +1,4 @@
-"""One update: from SB3's buffer and optimiser to the compiled loop, and back."""
+"""One update: from SB3's buffer and optimizer to the compiled loop, and back."""
 
 import math
 

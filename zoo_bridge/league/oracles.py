@@ -148,7 +148,7 @@ class SB3Oracle:
             )
         if self.algorithm and memory == "lstm" and not self._is_recurrent():
             raise InvalidArgumentError(
-                f"{self.algorithm.__name__} has no memory. Leave the algorithm out."
+                f"{self.algorithm.__name__} has no memory (LSTM). Leave the algorithm out."
             )
         self.timesteps = whole_number("timesteps", timesteps, maximum=2**62)
         self.num_envs = whole_number("num_envs", num_envs, maximum=MAX_COPIES)

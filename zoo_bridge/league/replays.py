@@ -33,11 +33,11 @@ def replay(
         The frames, each uint8 `[H, W, 3]`. The game is played as they are asked for.
 
     Raises:
-        UnsupportedError: The game cannot draw itself.
+        UnsupportedError: The game cannot render.
     """
     game = plain_game(game)
     if not game.can_render:
-        raise UnsupportedError(f"{game.name} cannot draw itself, so it has no replay.")
+        raise UnsupportedError(f"{game.name} cannot render, so it has no replay.")
     meta_game = MetaGame.of(game, players, checked_teams(game, teams))
     generator = Stream.REPLAY_LINEUP.generator(seed)
     policies = []

@@ -135,7 +135,7 @@ class HostPolicy(Policy):
             return self.game_spaces[1]
         if mask is None:
             raise InvalidArgumentError(
-                "Without a mask, a HostPolicy needs to know the actions. "
+                "Without an action mask, a HostPolicy needs to know the actions. "
                 "Use policy.fitted(observation_space, action_space), or add it to a Population."
             )
         return Discrete(mask.shape[-1])

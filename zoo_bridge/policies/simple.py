@@ -154,7 +154,7 @@ class RandomPolicy(Policy):
             return self.action_space
         if mask is None:
             raise InvalidArgumentError(
-                "Without a mask, RandomPolicy needs to know the actions. "
+                "Without an action mask, RandomPolicy needs to know the actions. "
                 "Use RandomPolicy(action_space), or add it to a Population."
             )
         return Discrete(len(mask))

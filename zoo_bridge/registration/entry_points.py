@@ -23,7 +23,7 @@ class _CannotDrawError(UnsupportedError, TypeError):
 def gymnasium_env(env_id: str, **keywords: Any) -> gymnasium.Env:
     game, own = _split(api.to_gymnasium, env_id, keywords)
     if own.get("render_mode") in RENDER_MODES and not game.can_render:
-        raise _CannotDrawError(f"{env_id} cannot draw itself. Leave render_mode unset.")
+        raise _CannotDrawError(f"{env_id} cannot render. Leave render_mode unset.")
     return api.to_gymnasium(game, **own)
 
 

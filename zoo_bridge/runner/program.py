@@ -154,7 +154,7 @@ class Program:
         self, leaves: Buffers, copies: Buffers, actions: PyTree
     ) -> tuple[tuple[Buffers, Buffers], StepOutput, StepSummary]:
         env, old = self._structure.unflatten(leaves), self.copies.unpack(copies)
-        actions, valid = check_actions(env.action_space(env.agents[0]), actions)
+        actions, valid = check_actions(cast(SlotView, self.layout.view).action_space(env), actions)
         if self.layout.mode is AutoresetMode.DISABLED:
             valid &= ~old.done.any()
         new, output = self._stepped(env, old, actions)

@@ -154,7 +154,8 @@ class Runner:
 
     def global_state(self) -> PyTree:
         state = self.require_running("state")
-        return jax.tree.map(np.array, state.program.global_state(state.leaves, state.copies))
+        batch = state.program.global_state(state.leaves, state.copies)
+        return batch if self.placement.handed_out else jax.tree.map(np.array, batch)
 
     def statistics(self) -> dict[str, PyTree]:
         env, leaves, program, copies, _ = self._state

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium import Space
+from gymnasium.spaces import Dict
 from jax import Array
 
 from zoo_bridge.core import Env, TimeStep
@@ -114,6 +115,29 @@ def _as_infos(tree: PyTree) -> PyTree:
     return {jax.tree_util.keystr(path, simple=True): _as_infos(child) for path, child in children}
 
 
+def _global_state(env: Env, state: State) -> PyTree:
+    return _shaped(env.state_space, env.global_state(state), "The global state")  # type: ignore[arg-type]
+
+
+def _by_agent(
+    env: Env, timestep: TimeStep, active: Array, global_state: PyTree = None
+) -> ObservationBatch:
+    """Observations and action masks in dicts by agent, so that their spaces may differ."""
+    masks = {}
+    for agent, mask in timestep.action_mask.items():
+        space, seat = env.action_space(agent), env.agents.index(agent)
+        masks[agent] = playable_mask(space, flat_mask(space, mask), active[seat])
+    infos = _as_infos(timestep.info), _as_infos(timestep.agent_info)
+    seen = {a: (env.observation_space(a), one) for a, one in _observations(env, timestep).items()}
+    whole: list[tuple[Any, PyTree]] = []
+    if global_state is not None:
+        whole = [(env.state_space, global_state)]
+        global_state = _cast(*whole[0])
+    codes = jnp.stack([validation.check_observed(env, [part, *whole]) for part in seen.values()])
+    observation = {agent: _cast(*part) for agent, part in seen.items()}
+    return ObservationBatch(observation, masks, active, global_state, *infos, codes)
+
+
 @dataclasses.dataclass(frozen=True)
 class AgentView(View):
     """A single copy, by agent, as PettingZoo and Gymnasium have it."""
@@ -125,15 +149,9 @@ class AgentView(View):
         return dict(zip(env.agents, actions, strict=True))
 
     def begin(self, env: Env, state: State, first: TimeStep) -> tuple[PyTree, ObservationBatch]:
-        masks = {}
-        for agent, mask in first.action_mask.items():
-            space = env.action_space(agent)
-            masks[agent] = playable_mask(space, flat_mask(space, mask), jnp.bool(True))
-        infos = _as_infos(first.info), _as_infos(first.agent_info)
-        seen = {a: (env.observation_space(a), one) for a, one in _observations(env, first).items()}
-        error_code = jnp.stack([validation.check_observed(env, [part]) for part in seen.values()])
-        observation = {agent: _cast(*part) for agent, part in seen.items()}
-        return (), ObservationBatch(observation, masks, first.to_move, None, *infos, error_code)
+        return (), _by_agent(env, first, jnp.ones(len(env.agents), bool))._replace(
+            active=first.to_move
+        )
 
     def advance(
         self, env: Env, own: PyTree, state: State, timestep: TimeStep
@@ -175,6 +193,10 @@ class SlotView(View):
                     f"The agents of {env.name} have unequal spaces: {spaces}. Wrap the game in "
                     "wrappers.PadSpaces, or train one side with OpponentWrapper(learner=...)."
                 )
+
+    def action_space(self, env: Env) -> Space:
+        """The space of one row of the actions."""
+        return env.action_space(env.agents[0])
 
     def blank_actions(self, env: Env) -> PyTree:
         one = placeholder(env.action_space(env.agents[0]))
@@ -230,9 +252,31 @@ class SlotView(View):
             masks = [full_mask(space, timestep.action_mask, agent) for agent in env.agents]
             mask = jax.vmap(playable_mask, (None, 0, 0))(space, jnp.stack(masks), active)
         if self.global_state:
-            whole = _shaped(env.state_space, env.global_state(state), "The global state")  # type: ignore[arg-type]
-            checked.append((env.state_space, in_every_slot(whole)))
+            checked.append((env.state_space, in_every_slot(_global_state(env, state))))
             global_state = _cast(*checked[1])
         infos = in_every_slot(_as_infos(timestep.info)), _as_infos(timestep.agent_info)
         error_code = validation.check_observed(env, checked, active.shape)
         return ObservationBatch(_cast(*checked[0]), mask, active, global_state, *infos, error_code)
+
+
+@dataclasses.dataclass(frozen=True)
+class ParallelView(SlotView):
+    """A row for each copy, by agent. As in the slots, a copy's agents end together."""
+
+    def action_space(self, env: Env) -> Space:
+        return Dict({agent: env.action_space(agent) for agent in env.agents})
+
+    def blank_actions(self, env: Env) -> PyTree:
+        return placeholder(self.action_space(env))
+
+    def game_actions(self, env: Env, actions: PyTree) -> Actions:
+        return {agent: actions[agent] for agent in env.agents}
+
+    def host_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape
+
+    def _observed(
+        self, env: Env, state: State, timestep: TimeStep, active: Array
+    ) -> ObservationBatch:
+        whole = _global_state(env, state) if self.global_state else None
+        return _by_agent(env, timestep, active, whole)

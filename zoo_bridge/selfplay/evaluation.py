@@ -246,7 +246,7 @@ def _require_fixed_view(game: Env, policy: Policy, opposed: bool) -> None:
             continue
         if isinstance(policy, NormalizedPolicy):
             raise IncompatibleError(
-                "The policy carries its own observation statistics, so this game would normalise "
+                "The policy carries its own observation statistics, so this game would normalize "
                 "twice. Pass the game without RunningNormalizeObservation."
             )
         if opposed or not layer.frozen:

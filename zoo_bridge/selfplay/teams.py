@@ -143,7 +143,9 @@ class Role(NamedTuple):
             remembered, action = self.trial(policy)
             self.shaped(action)
             if jax.tree.map(jnp.shape, remembered) != jax.tree.map(jnp.shape, memory):
-                raise ValueError("the memory that it returns is shaped unlike its initial one")
+                raise ValueError(
+                    "the hidden state (memory) that it returns is shaped unlike its initial one"
+                )
 
         try:
             jax.eval_shape(decide, policy)

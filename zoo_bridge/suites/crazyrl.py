@@ -65,7 +65,7 @@ class CrazyRLEnv(ForeignEnv):
         self._with_either_key(self._trace)
         if self._reward.shape[:1] != (count,) or self._reward.ndim > 2:
             raise IncompatibleError(
-                f"{self.name} pays rewards of shape {self._reward.shape}. With {count} drones "
+                f"{self.name} gives rewards of shape {self._reward.shape}. With {count} drones "
                 f"they must have the shape ({count},), or ({count}, K) for K objectives."
             )
         views = jax.eval_shape(self._by_agent, self._observation)

@@ -40,7 +40,7 @@ ENTRY_POINT_GROUP = "zoo_bridge.suites"
 
 class _Suite(NamedTuple):
     module: str
-    package: str | None = None  # what it imports, which is also the name of its extra
+    package: str | None = None  # what it imports. Its extra has the suite's name.
 
 
 _SUITES = {
@@ -49,6 +49,13 @@ _SUITES = {
     "pgx": _Suite("zoo_bridge.suites.pgx", "pgx"),
     "jumanji": _Suite("zoo_bridge.suites.jumanji", "jumanji"),
     "gymnax": _Suite("zoo_bridge.suites.gymnax", "gymnax"),
+    "craftax": _Suite("zoo_bridge.suites.craftax", "craftax"),
+    # Before Brax, whose wrappers its tasks come in.
+    "playground": _Suite("zoo_bridge.suites.playground", "mujoco_playground"),
+    "brax": _Suite("zoo_bridge.suites.brax", "brax"),
+    "navix": _Suite("zoo_bridge.suites.navix", "navix"),
+    "xminigrid": _Suite("zoo_bridge.suites.xminigrid", "xminigrid"),
+    "funcenv": _Suite("zoo_bridge.suites.funcenv", "gymnasium"),
     "crazyrl": _Suite("zoo_bridge.suites.crazyrl"),
 }
 
@@ -63,7 +70,7 @@ def _load(suite: str) -> ModuleType:
         module, package = _SUITES[suite]
         if package is None:
             return importlib.import_module(module)
-        return import_extra(module, package, f"The suite {suite!r}")
+        return import_extra(module, suite, f"The suite {suite!r}")
     plugins = _plugins()
     if suite not in plugins:
         raise unknown_id("suite", suite, [*_SUITES, *plugins])
@@ -193,8 +200,9 @@ def wrap(upstream: object) -> Env:
     """Translate an environment object of a supported suite, or of a subclass of one.
 
     Args:
-        upstream: An environment of JaxMARL, Pgx, Jumanji, Gymnax, CrazyRL or a plug-in suite. An
-            `Env` is returned as it is, and an id is passed to `make`.
+        upstream: An environment of a suite that `make` knows, of CrazyRL or of a plug-in suite;
+            for XLand-MiniGrid, the pair `(env, params)`. An `Env` is returned as it is, and an id
+            is passed to `make`.
 
     Returns:
         The game as an `Env`, with the given object as its `upstream`.

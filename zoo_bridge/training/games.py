@@ -53,7 +53,7 @@ def recipe_for_learning(
 def learnable_recipes(
     game: object, options: Mapping[str, Any], network: str | None = None
 ) -> list[GameRecipe]:
-    """The forms in which a game can be learnt: as it is given, if it can, and last the default."""
+    """The forms in which a game can be learned: as it is given, if it can, and last the default."""
     bare = GameRecipe.for_game(game, options)
     env = bare.env
     require_bare(env, "Pass the game without OpponentWrapper")
@@ -87,7 +87,7 @@ def for_training(
 ) -> Env:
     """`env` with the wrappers that only the learner sees.
 
-    Rewards are normalised, and so are observations, by default if they can lie beyond ±1. With
+    Rewards are normalized, and so are observations, by default if they can lie beyond ±1. With
     `shaped`, the game's shaped reward is added, by the weight that `with_shaping_weight` sets.
     """
     if shaped:

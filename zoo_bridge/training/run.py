@@ -103,7 +103,7 @@ class Run:
         """
         run = read_run(as_folder(folder))
         if not run.history:
-            raise StorageError(f"The run in {run.folder} was stopped before its first save.")
+            raise StorageError(f"The run in {run.folder} was stopped before its first checkpoint.")
         return run if game is None else with_game(run, run.recipe.given(game, options))
 
     @property

@@ -59,7 +59,7 @@ class LearnerSettings:
         shaping: The share of the training over which the game's shaped reward fades out.
         policy_kwargs: SB3's, where a warm start has other layers than the default ones. Its
             `activation_fn` is the name of a class in `torch.nn`.
-        normalize: Whether observations are normalised. Default: if they can lie beyond ±1.
+        normalize: Whether observations are normalized. Default: if they can lie beyond ±1.
     """
 
     ppo: dict[str, Any]

@@ -30,7 +30,7 @@ _CLIP = 10.0  # of `RunningNormalizeObservation`, and of SB3's `VecNormalize`
 
 @dataclasses.dataclass(frozen=True)
 class WarmStart:
-    """What a new model takes over from a source. Its optimiser starts anew.
+    """What a new model takes over from a source. Its optimizer starts anew.
 
     Attributes:
         label: The source, for errors.

@@ -1,6 +1,6 @@
 """Arrays that are stored with the axis of copies last.
 
-XLA's CPU code is vectorised along the last axis only. Under `vmap` that is a game's own axis of
+XLA's CPU code is vectorized along the last axis only. Under `vmap` that is a game's own axis of
 two coordinates or three agents, and the processor's lanes stay empty.
 """
 

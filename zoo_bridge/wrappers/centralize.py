@@ -106,7 +106,7 @@ def _joint_space(env: Env) -> Space:
         return with_bounds(spaces[0], low, high, low.dtype)
     if jax.eval_shape(env.plain().reset, jax.random.key(0))[1].action_mask:
         raise IncompatibleError(
-            f"Centralize would lose the masks of {env.name}: its agents' actions {spaces} do not "
-            "join into one MultiDiscrete. Keep the agents apart."
+            f"Centralize would lose the action masks of {env.name}: its agents' actions {spaces} "
+            "do not join into one MultiDiscrete. Keep the agents apart."
         )
     return Dict(list(zip(env.agents, spaces, strict=True)))

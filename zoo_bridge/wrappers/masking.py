@@ -50,7 +50,7 @@ class MaskInObservation(ObservationWrapper):
             if not (size := sum(component_sizes(env.action_space(agent)))):
                 raise IncompatibleError(
                     f"MaskInObservation needs Discrete or MultiDiscrete actions, but {agent} has "
-                    f"{env.action_space(agent)}, which takes no mask. Leave the wrapper out."
+                    f"{env.action_space(agent)}, which takes no action mask. Leave the wrapper out."
                 )
             self._observation_spaces[agent] = Dict(
                 {"observation": env.observation_space(agent), MASK_KEY: Box(0, 1, (size,), np.int8)}
@@ -63,4 +63,6 @@ class MaskInObservation(ObservationWrapper):
 
 def refuse_outside_mask(wrapper: Wrapper) -> None:
     """Raise if `wrapper`, which reshapes observations, stands outside `MaskInObservation`."""
-    refuse_outside(wrapper, MaskInObservation, "consumers would no longer find a true mask there")
+    refuse_outside(
+        wrapper, MaskInObservation, "consumers would no longer find a correct action mask there"
+    )

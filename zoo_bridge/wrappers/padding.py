@@ -127,7 +127,7 @@ def _refuse_unmaskable(own: dict[str, Space], shared: Space) -> None:
             if isinstance(leaf, Discrete | MultiDiscrete) and leaf != covering[path]:
                 raise IncompatibleError(
                     f"PadSpaces cannot pad {agent}'s actions {space}: a discrete part of a Dict "
-                    "or Tuple takes no mask. Declare the actions as one MultiDiscrete."
+                    "or Tuple takes no action mask. Declare the actions as one MultiDiscrete."
                 )
 
 

@@ -57,7 +57,7 @@ class RunningNormalizeObservation(RunningWrapper):
             self._names[agent] = self._names[leader]
         if not shapes:
             raise IncompatibleError(
-                f"The observations of {env!r} hold no Box to normalise. Leave the wrapper out, "
+                f"The observations of {env!r} hold no Box to normalize. Leave the wrapper out, "
                 "or use RunningNormalizeObservation(FlattenObservation(env))."
             )
         self._track(shapes)
@@ -135,7 +135,7 @@ def _at(tree: PyTree, path: SpacePath) -> PyTree:
 def _name_parts(
     space: Space, prefix: SpacePath, shapes: dict[str, tuple[int, ...]]
 ) -> dict[SpacePath, str]:
-    """Name each part of `space` that is normalised, and enter it in `shapes`."""
+    """Name each part of `space` that is normalized, and enter it in `shapes`."""
     names, measured = {}, measurements(space)
     for path, leaf in space_leaves(space):
         if _at(measured, path) is not None:

@@ -108,7 +108,7 @@ class InformationStates:
             return in_chunks(decide, first, *views)[1]
         observation, mask = take(views, np.array(0))
         if uses_key(lambda key: policy.step(first, observation, mask, key)[0]):
-            raise UnsupportedError("Its memory depends on its random key.")
+            raise UnsupportedError("Its hidden state (memory) depends on its random key.")
         # The row after the last, which the parent -1 selects, holds the initial memory.
         count = len(self) + 1
         memories = jax.tree.map(lambda leaf: np.repeat(np.asarray(leaf)[None], count, 0), first)

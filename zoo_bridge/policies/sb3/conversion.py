@@ -137,7 +137,7 @@ def _statistics(given: _Statistics, trust: bool, was_normalized: bool) -> "VecNo
         warnings.warn(
             "This model was trained under VecNormalize, whose statistics are not saved with it. "
             "Pass them to from_sb3 as vec_normalize=, or vec_normalize=False if only rewards "
-            "were normalised.",
+            "were normalized.",
             stacklevel=3,
         )
     if given is None or given is False:
@@ -152,7 +152,7 @@ def _statistics(given: _Statistics, trust: bool, was_normalized: bool) -> "VecNo
         )
     if type(given).normalize_obs.__module__ != "stable_baselines3.common.vec_env.vec_normalize":
         raise UnsupportedError(
-            f"{type(given).__name__} normalises in a way of its own. Use SB3's VecNormalize."
+            f"{type(given).__name__} normalizes in a way of its own. Use SB3's VecNormalize."
         )
     return given
 

@@ -50,8 +50,8 @@ def _components(
     legal = jnp.ones(logits.shape, bool) if mask is None else jnp.asarray(mask, bool)
     if legal.shape != logits.shape:
         raise IncompatibleError(
-            f"The actions {architecture.interface.actions} take a mask of shape {logits.shape}, "
-            f"not {legal.shape}."
+            f"The actions {architecture.interface.actions} take an action mask of shape "
+            f"{logits.shape}, not {legal.shape}."
         )
     cuts = np.cumsum(choices)[:-1]
     return list(zip(jnp.split(logits, cuts), jnp.split(legal, cuts), strict=True))

@@ -204,7 +204,7 @@ def _instance_norm(
     eps: float = 1e-5,
 ) -> Array:
     if running_mean is not None:
-        raise NotImplementedError("instance normalisation with running statistics")
+        raise NotImplementedError("instance normalization with running statistics")
     return _group_norm(input, input.shape[1], weight, bias, eps)
 
 

@@ -35,7 +35,7 @@ def has_opponents(layer: Env) -> bool:
 
 
 def outside_wrappers(stack: Env) -> tuple[Any, list[Wrapper]]:
-    """Of the wrappers that change play outside any opponents: the normaliser, and the others."""
+    """Of the wrappers that change play outside any opponents: the normalizer, and the others."""
     outside = itertools.takewhile(lambda layer: not has_opponents(layer), layers(stack))
     changing = [layer for layer in outside if isinstance(layer, Wrapper) and layer.changes_play]
     running = changing.pop(0) if changing and hasattr(changing[0], "normalizer") else None

@@ -211,8 +211,8 @@ class OpponentWrapper(StatefulWrapper):
                 "max_opponent_moves."
             )
         return OpponentError(
-            f"Against {name!r}, {MAX_SKIPPED} deals in a row ended before the learner's first move "
-            f"as {self.sides[side]}. Give the learner another seat with learner=."
+            f"Against {name!r}, {MAX_SKIPPED} episodes in a row ended before the learner's first "
+            f"move as {self.sides[side]}. Give the learner another seat with learner=."
         )
 
     @property

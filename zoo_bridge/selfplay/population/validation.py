@@ -39,8 +39,9 @@ class PolicyValidator:
         if not isinstance(policy, HostPolicy):
             if any(map(is_key, jax.tree.leaves(policy))):
                 raise InvalidArgumentError(
-                    f"The weights or memory of {policy_id!r} hold a JAX key, which a pool cannot "
-                    "stack. Keep jax.random.key_data(key), or use the key that each step is given."
+                    f"The weights or hidden state of {policy_id!r} hold a JAX key, which a pool "
+                    "cannot stack. Keep jax.random.key_data(key), or use the key that each step "
+                    "is given."
                 )
             policy = jax.tree.map(own_copy, policy)
         entry = Entry(policy_id, policy, serial)

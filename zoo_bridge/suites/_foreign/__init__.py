@@ -10,6 +10,7 @@ from zoo_bridge.suites._foreign.construction import (
     layers,
     silenced,
     with_counts,
+    with_fields,
     with_limit,
 )
 from zoo_bridge.suites._foreign.drawing import drawn_through_pyplot, figure_to_rgb, offscreen_figure
@@ -31,10 +32,14 @@ from zoo_bridge.suites._foreign.records import (
     is_number,
     is_sequence,
 )
+from zoo_bridge.suites._foreign.robots import draw_robot
+from zoo_bridge.suites._foreign.single_agent import SingleAgentEnv, Transition
 from zoo_bridge.suites._foreign.spaces import box, declared_space, fitted_space, to_gymnasium
 
 __all__ = [
     "ForeignEnv",
+    "SingleAgentEnv",
+    "Transition",
     "accepts",
     "as_info",
     "as_member",
@@ -44,6 +49,7 @@ __all__ = [
     "check_options",
     "declared_space",
     "defined_in",
+    "draw_robot",
     "drawn_through_pyplot",
     "fields_of",
     "figure_to_rgb",
@@ -65,5 +71,6 @@ __all__ = [
     "to_gymnasium",
     "typed_like",
     "with_counts",
+    "with_fields",
     "with_limit",
 ]

@@ -1,20 +1,24 @@
 """Building a foreign environment: quietly, and with no option ignored."""
 
 import contextlib
+import dataclasses
 import inspect
 import io
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 
-from zoo_bridge.core.errors import InvalidArgumentError, ZooBridgeError, whole_number
+from zoo_bridge.core.errors import InvalidArgumentError, ZooBridgeError, real_number, whole_number
+from zoo_bridge.suites._foreign.records import fields_of
+
+T = TypeVar("T")
 
 MOST_STEPS = 2**31 - 1  # games count their steps in an int32
-_SUITES = ("gymnax", "jaxmarl", "jumanji", "pgx")
+_SUITES = ("craftax", "gymnax", "jaxmarl", "jumanji", "pgx", "xminigrid")
 # The options that are counts, by their names, and the greatest that the suites' own games take.
 # They build lists, and arrays with an entry for each pair, before anything could be refused.
 _COUNTS = {
@@ -88,7 +92,7 @@ def with_counts(options: Mapping[str, Any], game: Callable[..., object]) -> dict
         default = defaults.get(name)
         if not isinstance(value, Real) or isinstance(value, bool) or isinstance(default, float):
             continue
-        most = next((most for pattern, most in _COUNTS.items() if re.search(pattern, name)), None)
+        most = _most(name)
         if most and stock:
             checked[name] = whole_number(name, value, 0, most)
         # Someone else's `step_size=1` may well take a fraction.
@@ -118,6 +122,29 @@ def with_limit(options: Mapping[str, Any], name: str, max_cycles: int | None) ->
     return dict(options) if limit is None else {**options, name: limit}
 
 
+def with_fields(record: T, options: Mapping[str, Any]) -> T:
+    """A dataclass with those `options` that name its fields, each checked against its old value."""
+
+    def checked(name: str, old: object, new: Any) -> object:
+        if isinstance(old, bool) and not isinstance(new, bool):
+            raise InvalidArgumentError(f"{name} must be True or False, not {new!r}.")
+        if type(old) is int:
+            return whole_number(name, new, 0, _most(name) or MOST_STEPS)
+        if isinstance(old, float):
+            return real_number(name, new, 0)
+        if isinstance(old, tuple):
+            return tuple(checked(name, *pair) for pair in zip(old, new, strict=True))
+        return new
+
+    old = fields_of(record) or {}
+    changes = {name: checked(name, old[name], options[name]) for name in old.keys() & options}
+    return dataclasses.replace(record, **changes)  # type: ignore[type-var]
+
+
+def _most(count: str) -> int | None:
+    return next((most for pattern, most in _COUNTS.items() if re.search(pattern, count)), None)
+
+
 def defined_in(package: str, upstream: object, *methods: str) -> bool:
     """Whether all these methods are the package's own, rather than a user's overrides."""
     modules = (getattr(getattr(upstream, name), "__module__", None) or "" for name in methods)
@@ -129,10 +156,10 @@ def is_stock(package: str, upstream: object) -> bool:
     return all(type(layer).__module__.startswith(f"{package}.") for layer in layers(upstream))
 
 
-def layers(upstream: object) -> list[Any]:
-    """A stack of foreign wrappers, from the outermost one down to the game."""
-    inner = getattr(upstream, "__dict__", {}).get("_env")
-    below = [] if inner is None else layers(inner)
+def layers(upstream: object, attribute: str = "_env") -> list[Any]:
+    """A stack of foreign wrappers, each with the next as its `attribute`, down to the game."""
+    inner = getattr(upstream, "__dict__", {}).get(attribute)
+    below = [] if inner is None else layers(inner, attribute)
     # A game may keep something else under that name, such as another library's simulator.
     foreign = below and _suites_of(upstream) and not _suites_of(upstream) & _suites_of(below[-1])
     return [upstream] if foreign else [upstream, *below]

@@ -3,9 +3,8 @@
 import contextlib
 import itertools
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
-import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,54 +12,41 @@ from gymnax.environments.environment import Environment, EnvParams
 from jax import Array
 
 from zoo_bridge._compat import used_inputs
-from zoo_bridge.core import TimeStep
 from zoo_bridge.core.batching import select
-from zoo_bridge.core.env import Actions, State
+from zoo_bridge.core.env import State
 from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import placeholder
 from zoo_bridge.suites._foreign import (
-    ForeignEnv,
+    SingleAgentEnv,
+    Transition,
     as_info,
     as_member,
     as_tree,
     defined_in,
     fitted_space,
     from_tree,
-    info_like,
     is_number,
     is_stock,
     layers,
     limits,
     objectives,
     templates,
-    typed_like,
 )
 from zoo_bridge.suites.gymnax import drawing
 from zoo_bridge.suites.gymnax import params as parameters
 from zoo_bridge.suites.gymnax.params import LIMIT, Names, is_traced, named_fields, replaced
 from zoo_bridge.suites.gymnax.spaces import declared_actions, declared_observations, lies_within
 
-_AGENT = "agent_0"
 _REPEATS_THE_TIMESTEP = ("discount", "final_observation", "terminated", "truncated")
 
 
-class Transition(NamedTuple):
-    observation: PyTree
-    state: State
-    reward: Array
-    terminated: Array
-    truncated: Array
-    info: dict[str, PyTree]
-
-
-class GymnaxEnv(ForeignEnv):
-    """One agent, `agent_0`. `params` is the game's `EnvParams`, with arrays for its values.
+class GymnaxEnv(SingleAgentEnv):
+    """`params` is the game's `EnvParams`, with arrays for its values.
 
     Where some of them cannot be arguments of compiled code, it is a dict of those that can.
     """
 
-    agents = (_AGENT,)
     data_fields = ("params",)
     render_fps = 30
     params: EnvParams | dict[str, PyTree]
@@ -109,26 +95,18 @@ class GymnaxEnv(ForeignEnv):
             return self._first_limit
         return limits.time_limit(named_fields(self._whole(self.params))[LIMIT])
 
-    def observation_space(self, agent: str) -> gymnasium.Space:
-        return self._observations
+    def _reset(self, key: Array) -> Transition:
+        state, observation = self._start(key, self._whole(self.params))
+        return Transition(observation, state)
 
-    def action_space(self, agent: str) -> gymnasium.Space:
-        return self._actions
-
-    def reset(self, key: Array) -> tuple[State, TimeStep]:
-        state, observation = self._start(self._key(key), self._whole(self.params))
-        no = jnp.bool(False)
-        return self._emit(Transition(observation, state, jnp.zeros(self._reward_shape), no, no, {}))
-
-    def step(self, state: State, actions: Actions, key: Array) -> tuple[State, TimeStep]:
-        key, action, params = self._key(key), actions[_AGENT], self._whole(self.params)
-        played = self._play(self.upstream, key, state, action, params)
+    def _step(self, state: State, action: PyTree, key: Array) -> Transition:
+        played = self._play(self.upstream, key, state, action, self._whole(self.params))
         terminated, ended = played.terminated, played.terminated | played.truncated
         if self._longer is not None:
             terminated &= limits.quietly(self._ends_anyway, jax.random.clone(key), state, action)
         elif self._bare and (stated := limits.stated_truncation(played.info)) is not None:
             terminated &= ~stated
-        return self._emit(played._replace(terminated=terminated, truncated=ended & ~terminated))
+        return played._replace(terminated=terminated, truncated=ended)
 
     def with_params(self, params: PyTree) -> Self:
         """This game with another `EnvParams`, or with the fields that a dict names changed."""
@@ -276,13 +254,4 @@ class GymnaxEnv(ForeignEnv):
             f"{type(self.upstream).__name__}.step would lose each episode's last observation. It "
             "must return Gymnax's six values, and change info['final_observation'] as it changes "
             "the observation. Or pass the bare environment, and use zb.wrappers."
-        )
-
-    def _emit(self, played: Transition) -> tuple[State, TimeStep]:
-        return typed_like(self._state, played.state), TimeStep(
-            observation={_AGENT: typed_like(self._observation, played.observation)},
-            reward=played.reward.reshape(1, *self._reward_shape),
-            terminated=played.terminated[None],
-            truncated=played.truncated[None],
-            info=info_like(self._info, played.info),
         )

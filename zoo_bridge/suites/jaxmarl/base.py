@@ -162,7 +162,7 @@ class Family(ForeignEnv):
             if not isinstance(error, NotImplementedError):
                 warnings.warn(
                     f"{self.name} is played without action masks, because asking for them raised "
-                    f"{error!r}. Let get_avail_actions(state) return a mask for each agent.",
+                    f"{error!r}. Let get_avail_actions(state) return one for each agent.",
                     stacklevel=2,
                 )
 

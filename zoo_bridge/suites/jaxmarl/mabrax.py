@@ -11,12 +11,9 @@ from jaxmarl import environments
 from zoo_bridge.core.env import Actions, State
 from zoo_bridge.core.errors import import_extra, whole_number
 from zoo_bridge.core.node import PyTree
-from zoo_bridge.suites._foreign import figure_to_rgb, keyword_names, offscreen_figure
+from zoo_bridge.suites._foreign import draw_robot, keyword_names
 from zoo_bridge.suites.jaxmarl.base import Family, Infos, Transition
 from zoo_bridge.suites.jaxmarl.options import check_choice, construct, translate
-
-_METRES_IN_VIEW = 3.0
-_POINTS_IN_VIEW = 5 * 72
 
 
 class MaBrax(Family):
@@ -58,28 +55,7 @@ class MaBrax(Family):
         return cls(construct(name, game, options, also=also, without=["env_name"]))
 
     def render(self, state: State) -> np.ndarray:
-        """A side view that follows the robot. Brax's own renderer needs OpenGL."""
-        import mujoco
-
-        model = self.upstream.sys.mj_model
-        pose = mujoco.MjData(model)
-        pose.qpos = np.asarray(state.pipeline_state.q)
-        mujoco.mj_kinematics(model, pose)
-        figure = offscreen_figure(figsize=(5, 5), dpi=100)
-        axes = figure.add_axes((0, 0, 1, 1))
-        axes.set_axis_off()
-        left = pose.xpos[1, 0] - _METRES_IN_VIEW / 2
-        right = left + _METRES_IN_VIEW
-        axes.set(xlim=(left, right), ylim=(-0.3, _METRES_IN_VIEW - 0.3))
-        for tile in range(math.floor(left), math.ceil(right)):
-            axes.fill_between([tile, tile + 1], -0.3, 0, color="0.8" if tile % 2 else "0.6")
-        for part in np.flatnonzero(model.geom_bodyid):  # body 0 is the world
-            radius, half_length, _ = model.geom_size[part]  # capsules and spheres
-            reach = pose.geom_xmat[part].reshape(3, 3)[:, 2] * max(half_length, 1e-4)
-            ends = pose.geom_xpos[part] + np.outer([-1, 1], reach)
-            width = 2 * radius * _POINTS_IN_VIEW / _METRES_IN_VIEW
-            axes.plot(*ends.T[::2], color="peru", alpha=0.8, lw=width, solid_capstyle="round")
-        return figure_to_rgb(figure)
+        return draw_robot(self.upstream.sys.mj_model, state.pipeline_state.q)
 
     def _reset(self, key: Array) -> tuple[PyTree, State]:
         return self._episodic.reset(key)

@@ -67,7 +67,7 @@ def trained_under_statistics(**options):
     return from_sb3(build(PPO, VecNormalize(DummyVecEnv([Noise])), **options).learn(8), True)
 
 
-def normalised(policy):
+def normalized(policy):
     return NormalizedPolicy(policy, Normalizer(OBSERVATIONS[0], np.full(5, 0.1), np.inf, 1e-8))
 
 
@@ -92,15 +92,15 @@ CASES = {
         None,
     ),
     "lookup": lambda: (lookup(), None),
-    "normalized": lambda: (normalised(from_sb3(build(PPO))), None),
+    "normalized": lambda: (normalized(from_sb3(build(PPO))), None),
     "function of plain params": lambda: (linear_policy(), linear),
     "equinox": lambda: (network(0), network(1)),
-    "normalized equinox": lambda: (normalised(network(0)), normalised(network(1))),
+    "normalized equinox": lambda: (normalized(network(0)), normalized(network(1))),
     "python": lambda: (
         HostPolicy(remembering, batched=True, memory=OBSERVATIONS[0, :4]),
         remembering,
     ),
-    "normalized malib": lambda: (normalised(as_policy(Greedy())), Greedy()),
+    "normalized malib": lambda: (normalized(as_policy(Greedy())), Greedy()),
     "custom extractor": lambda: (trained_under_statistics(**SINE), build(PPO, seed=1, **SINE)),
     "subclass": lambda: (Numbered(3), Numbered(0)),
 }

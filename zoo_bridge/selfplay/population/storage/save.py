@@ -151,7 +151,7 @@ def _read_existing(folder: Path) -> StoredPool[Reference] | None:
         return read_manifest(folder)
     except StorageError as error:
         raise StorageError(
-            f"{error} Nothing was saved: mend it, save to another folder, or pass overwrite=True."
+            f"{error} Nothing was saved: repair it, save to another folder, or pass overwrite=True."
         ) from error
 
 

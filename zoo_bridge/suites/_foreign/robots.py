@@ -1,0 +1,79 @@
+"""Draws a MuJoCo model with Matplotlib. MuJoCo's own renderer needs OpenGL, which servers lack."""
+
+import itertools
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from zoo_bridge.suites._foreign.drawing import figure_to_rgb, offscreen_figure
+
+if TYPE_CHECKING:
+    import mujoco
+
+_CORNERS = np.array(list(itertools.product([-1.0, 1.0], repeat=3)))
+_SPHERE = np.array(
+    [
+        (math.cos(turn) * math.cos(rise), math.sin(turn) * math.cos(rise), math.sin(rise))
+        for turn in np.linspace(0, 2 * math.pi, 16, endpoint=False)
+        for rise in np.linspace(-math.pi / 2, math.pi / 2, 10)
+    ]
+)
+
+
+def draw_robot(
+    model: "mujoco.MjModel", qpos: ArrayLike, mocap_pos: ArrayLike | None = None
+) -> np.ndarray:
+    """A view that follows the robot: from above if it moves in the plane, else from the side."""
+    import mujoco
+    from scipy.spatial import ConvexHull
+
+    pose = mujoco.MjData(model)
+    mujoco.mj_kinematics(model, pose)
+    hinges = pose.xaxis[model.jnt_type == mujoco.mjtJoint.mjJNT_HINGE]
+    floats = (model.jnt_type == mujoco.mjtJoint.mjJNT_FREE).any()
+    plane = [0, 2] if floats or (abs(hinges[:, 2]) < 0.99).any() else [0, 1]
+    parts = np.flatnonzero(model.geom_type != mujoco.mjtGeom.mjGEOM_PLANE)
+    moving = parts[model.body_weldid[model.geom_bodyid[parts]] > 0]
+    # The robot as it is built fixes the scale, which thus stays the same in every frame.
+    offsets = pose.geom_xpos[moving] - pose.xpos[model.geom_bodyid[moving[0]]]
+    reach = 1.5 * (np.linalg.norm(offsets, axis=1) + model.geom_rbound[moving]).max()
+
+    pose.qpos = np.asarray(qpos)
+    if mocap_pos is not None:
+        pose.mocap_pos = np.asarray(mocap_pos)
+    mujoco.mj_kinematics(model, pose)
+    across, up = pose.xpos[model.geom_bodyid[moving[0]], plane]
+    figure = offscreen_figure(figsize=(5, 5), dpi=100)
+    axes = figure.add_axes((0, 0, 1, 1))
+    axes.set_axis_off()
+    axes.set(xlim=(across - reach, across + reach), ylim=(up - reach, up + reach))
+    tile = reach / 2  # of the ground, which shows how far the robot has come
+    floors = pose.geom_xpos[model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE, 2]
+    top = floors.max() if plane == [0, 2] and len(floors) else up + reach
+    for index in range(math.floor(across / tile) - 2, math.floor(across / tile) + 3):
+        sides, shade = [index * tile, (index + 1) * tile], "0.9" if index % 2 else "0.8"
+        axes.fill_between(sides, min(top, up - reach), top, color=shade)
+    for part in parts:
+        points = _surface(model, part) @ pose.geom_xmat[part].reshape(3, 3).T
+        points = (points + pose.geom_xpos[part])[:, plane]
+        outline = points[ConvexHull(points, qhull_options="QJ").vertices]
+        axes.fill(*outline.T, color="peru" if part in moving else "steelblue", alpha=0.8)
+    return figure_to_rgb(figure)
+
+
+def _surface(model: "mujoco.MjModel", part: int) -> np.ndarray:
+    """Points `[N, 3]` on a part, in its own frame. Other than round parts give their boxes."""
+    import mujoco
+
+    kind, (centre, size) = model.geom_type[part], model.geom_aabb[part].reshape(2, 3)
+    if kind in (mujoco.mjtGeom.mjGEOM_SPHERE, mujoco.mjtGeom.mjGEOM_ELLIPSOID):
+        return _SPHERE * size
+    radius, half_length, _ = model.geom_size[part]
+    ends = np.sign(_SPHERE) * [0, 0, half_length]
+    if kind == mujoco.mjtGeom.mjGEOM_CAPSULE:
+        return _SPHERE * radius + ends
+    if kind == mujoco.mjtGeom.mjGEOM_CYLINDER:
+        return _SPHERE * [radius, radius, 0] + ends
+    return centre + _CORNERS * size
