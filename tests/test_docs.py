@@ -70,7 +70,7 @@ NEEDY = [block for page in PAGES for block in blocks(page) if block["needs"]]
 PLAIN = [page for page in PAGES if any(not block["needs"] for block in blocks(page))]
 
 
-@pytest.mark.parametrize("page", map(case, PLAIN))
+@pytest.mark.parametrize("page", [case(page) for page in PLAIN])
 @pytest.mark.usefixtures("_own_imports")
 def test_a_page_can_be_followed(page, shell, monkeypatch):  # noqa: F811
     module = types.ModuleType("page")

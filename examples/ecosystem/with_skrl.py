@@ -26,9 +26,11 @@ def main(arguments=None):
     value = network("DeterministicMixin", "STATES", "ONE")
     mappo = {"class": "MAPPO", "rollouts": 26, "learning_epochs": 4, "discount_factor": 0.9}
     mappo |= {"learning_rate": 3e-3, "value_preprocessor": "RunningStandardScaler"}
+    # skrl 2.1 refuses its own empty default for this.
+    mappo["learning_rate_scheduler_kwargs"] = {agent: {} for agent in env.possible_agents}
     settings = {
         "seed": 0,
-        "models": {"policy": policy, "value": value},
+        "models": {"separate": True, "policy": policy, "value": value},
         "memory": {"class": "RandomMemory", "memory_size": -1},
         "agent": {**mappo, "experiment": {"write_interval": 0, "checkpoint_interval": 0}},
         "trainer": {"class": "SequentialTrainer", "timesteps": options.steps, "headless": True},

@@ -25,7 +25,7 @@ def make_loss(env, group):
         return_log_prob=True,
     )
     critic = TensorDictModule(MLP(inputs, 1, 2, 64), [seen], [(group, "value")])
-    loss = ClipPPOLoss(actor, critic, functional=False).to(env.device)
+    loss = ClipPPOLoss(actor, critic, functional=False, normalize_advantage=True).to(env.device)
     keys = ("action", "advantage", "done", "reward", "terminated", "value", "value_target")
     loss.set_keys(**{key: (group, key) for key in keys})
     loss.make_value_estimator(gamma=0.9, lmbda=0.9)

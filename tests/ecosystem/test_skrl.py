@@ -6,7 +6,7 @@ import torch
 
 import zoo_bridge as zb
 from tests.ecosystem.consumers import require, run_example
-from tests.ecosystem.tag import predators_return
+from tests.ecosystem.tag import assert_both_sides_have_learned
 from tests.wrappers.games import PUSH, THREE, VECTOR, Toy
 
 require("skrl")
@@ -30,13 +30,11 @@ def test_its_wrappers_pass_on_what_the_game_gives(wrapper, array):
         np.testing.assert_array_equal(env.state()["abe"].cpu(), twin.state()["clock"])
 
 
-def test_the_examples_predators_learn():
+def test_the_example_learns():
     mappo = run_example("skrl")
 
     def act(observations):
         seen = {a: torch.tensor(one, device=mappo.device) for a, one in observations.items()}
-        return {a: mappo.policies[a].act({"observations": seen[a]})[0].cpu() for a in seen}
+        return {a: mappo.policies[a].act({"observations": seen[a]})[0].cpu().numpy() for a in seen}
 
-    trained, untrained = predators_return(act), predators_return()
-    print(f"skrl: {trained:.1f} against random prey; random predators get {untrained:.1f}")
-    assert trained > 3 * untrained
+    assert_both_sides_have_learned(act)

@@ -7,7 +7,7 @@ from gymnasium.spaces import Box, Dict, MultiDiscrete
 import zoo_bridge as zb
 from tests.ecosystem.consumers import require, run_example
 from tests.ecosystem.games import Drawn, Lasting, parallel_episode
-from tests.ecosystem.tag import COPIES, predators_return
+from tests.ecosystem.tag import COPIES, assert_both_sides_have_learned
 from tests.wrappers.games import IMAGE, PUSH, THREE, VECTOR, Toy
 from zoo_bridge.policies import RandomPolicy
 from zoo_bridge.selfplay import OpponentWrapper, Population
@@ -90,21 +90,22 @@ def test_a_batched_rollout_holds_each_copys_episodes():
         np.testing.assert_array_equal(step["next", "terminated"][:, 0], terminated["abe"])
 
 
-def test_the_examples_predators_learn():
+def test_the_example_learns():
     policy = run_example("torchrl")
-    predators = [f"adversary_{index}" for index in range(3)]
+    groups = {"adversary": [f"adversary_{index}" for index in range(3)], "agent": ["agent_0"]}
 
     def act(observations):
-        groups = {"adversary": predators, "agent": ["agent_0"]}
         seen = {
             (group, "observation"): np.stack([observations[one] for one in agents], 1)
             for group, agents in groups.items()
         }
         batch = TensorDict(seen, COPIES, next(policy.parameters()).device)
         with envs.set_exploration_type(envs.ExplorationType.RANDOM):
-            actions = policy(batch)["adversary", "action"].cpu()
-        return dict(zip(predators, actions.unbind(1), strict=True))
+            chosen = policy(batch).cpu()
+        return {
+            agent: chosen[group, "action"][:, seat].numpy()
+            for group, agents in groups.items()
+            for seat, agent in enumerate(agents)
+        }
 
-    trained, untrained = predators_return(act), predators_return()
-    print(f"TorchRL: {trained:.1f} against random prey; random predators get {untrained:.1f}")
-    assert trained > 3 * untrained
+    assert_both_sides_have_learned(act)

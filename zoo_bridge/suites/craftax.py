@@ -83,6 +83,8 @@ def wrap(upstream: object) -> Env | None:
 class CraftaxEnv(SingleAgentEnv):
     """The last step's info has `Achievements/<name>`: 100 if it was reached, else 0."""
 
+    _raw_keys = True  # its state keeps one, and a raw key packs into the runner's buffer
+
     def __init__(self, upstream: Any, params: Any) -> None:
         self.upstream, self._params = upstream, params
         self.name = f"craftax/{upstream.name}"

@@ -17,6 +17,7 @@ from zoo_bridge.suites._foreign import (
 )
 
 with silenced():
+    import mujoco
     from brax.envs import Wrapper
     from brax.envs.wrappers.training import EpisodeWrapper
     from mujoco_playground import MjxEnv, dm_control_suite, wrapper
@@ -24,6 +25,10 @@ with silenced():
 from zoo_bridge.suites.brax import BraxEnv, episode_options
 
 __all__ = ["env_ids", "make", "wrap"]
+
+# The Reacher tasks compare MuJoCo's version as text, so from 3.10 on they call this removed name.
+if not hasattr(mujoco.MjSpec, "find_body"):
+    mujoco.MjSpec.find_body = mujoco.MjSpec.body
 
 # The fields of a config that only the Warp backend reads.
 _WARP_ONLY = {"impl", "vision", "vision_config", "naconmax", "njmax"}

@@ -12,6 +12,7 @@ from zoo_bridge.suites._foreign.drawing import figure_to_rgb, offscreen_figure
 if TYPE_CHECKING:
     import mujoco
 
+_LEAST_REACH = 0.35  # metres in view on each side of the robot
 _CORNERS = np.array(list(itertools.product([-1.0, 1.0], repeat=3)))
 _SPHERE = np.array(
     [
@@ -31,14 +32,16 @@ def draw_robot(
 
     pose = mujoco.MjData(model)
     mujoco.mj_kinematics(model, pose)
-    hinges = pose.xaxis[model.jnt_type == mujoco.mjtJoint.mjJNT_HINGE]
-    floats = (model.jnt_type == mujoco.mjtJoint.mjJNT_FREE).any()
-    plane = [0, 2] if floats or (abs(hinges[:, 2]) < 0.99).any() else [0, 1]
+    joints, upright = model.jnt_type, abs(pose.xaxis[:, 2])
+    spins = (joints == mujoco.mjtJoint.mjJNT_HINGE) & (upright > 0.99)
+    slides = (joints == mujoco.mjtJoint.mjJNT_SLIDE) & (upright < 0.01)
+    plane = [0, 1] if (spins | slides).all() else [0, 2]
     parts = np.flatnonzero(model.geom_type != mujoco.mjtGeom.mjGEOM_PLANE)
     moving = parts[model.body_weldid[model.geom_bodyid[parts]] > 0]
     # The robot as it is built fixes the scale, which thus stays the same in every frame.
     offsets = pose.geom_xpos[moving] - pose.xpos[model.geom_bodyid[moving[0]]]
-    reach = 1.5 * (np.linalg.norm(offsets, axis=1) + model.geom_rbound[moving]).max()
+    size = (np.linalg.norm(offsets, axis=1) + model.geom_rbound[moving]).max()
+    reach = max(1.5 * size, _LEAST_REACH)
 
     pose.qpos = np.asarray(qpos)
     if mocap_pos is not None:
@@ -67,7 +70,8 @@ def _surface(model: "mujoco.MjModel", part: int) -> np.ndarray:
     """Points `[N, 3]` on a part, in its own frame. Other than round parts give their boxes."""
     import mujoco
 
-    kind, (centre, size) = model.geom_type[part], model.geom_aabb[part].reshape(2, 3)
+    kind = mujoco.mjtGeom(model.geom_type[part])
+    centre, size = model.geom_aabb[part].reshape(2, 3)
     if kind in (mujoco.mjtGeom.mjGEOM_SPHERE, mujoco.mjtGeom.mjGEOM_ELLIPSOID):
         return _SPHERE * size
     radius, half_length, _ = model.geom_size[part]
