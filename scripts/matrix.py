@@ -66,6 +66,7 @@ ROWS = {
     "torchrl": Row(("torchrl",), ("tests/ecosystem/test_torchrl.py", NEEDS("torchrl"))),
     "skrl": Row(("skrl",), ("tests/ecosystem/test_skrl.py", NEEDS("skrl"))),
     "suites": Row(SUITES, ("tests/suites/extras",)),
+    "suites-learning": Row(SUITES, ("-m", "learning", "tests/cli/test_learning.py", "-k", "suite")),
     "tianshou": Row(("tianshou",), ("tests/ecosystem/test_tianshou.py", NEEDS("tianshou"))),
     "ray": Row(("ray",), ("tests/ecosystem/test_ray.py", NEEDS("ray"))),
     "rllib": Row(("ray[rllib]",), ("tests/ecosystem/test_rllib.py", NEEDS("ray.rllib"))),

@@ -25,7 +25,8 @@ def make_loss(env, group):
         return_log_prob=True,
     )
     critic = TensorDictModule(MLP(inputs, 1, 2, 64), [seen], [(group, "value")])
-    loss = ClipPPOLoss(actor, critic, functional=False, normalize_advantage=True).to(env.device)
+    by_agent = {"normalize_advantage": True, "normalize_advantage_exclude_dims": [-2]}
+    loss = ClipPPOLoss(actor, critic, functional=False, **by_agent).to(env.device)
     keys = ("action", "advantage", "done", "reward", "terminated", "value", "value_target")
     loss.set_keys(**{key: (group, key) for key in keys})
     loss.make_value_estimator(gamma=0.9, lmbda=0.9)
@@ -53,12 +54,7 @@ def main(arguments=None):
                 optimizer.zero_grad()
                 (terms["loss_objective"] + terms["loss_critic"] + terms["loss_entropy"]).backward()
                 optimizer.step()
-        print(
-            {
-                group: round(batch["next", group, "reward"].mean().item(), 2)
-                for group in env.group_map
-            }
-        )
+        print(*(f"{group}: {batch['next', group, 'reward'].mean():.2f}" for group in env.group_map))
     return policy
 
 

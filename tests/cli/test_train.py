@@ -15,7 +15,7 @@ import zoo_bridge as zb
 from tests.league.editing import edited_versions
 from zoo_bridge.cli import train as command
 from zoo_bridge.policies import from_sb3
-from zoo_bridge.selfplay import Population, evaluate
+from zoo_bridge.selfplay import Population
 from zoo_bridge.training import Run
 
 FIXTURE = Path(__file__).parent / "matrix_run_v1"
@@ -180,32 +180,3 @@ def test_a_terminal_gets_a_bar_and_sigterm_saves(tmp_path):
         result = json.load(process.stdout)
     assert (process.returncode, result["interrupted"]) == (130, True)
     assert Run.load(tmp_path).steps == result["steps"]
-
-
-@pytest.mark.learning
-@pytest.mark.parametrize(
-    ("game", "steps", "least"),
-    [
-        ("gymnax/CartPole-v1", 5e5, [300]),
-        ("gymnax/Pendulum-v1", 4e5, [-600]),
-        ("jaxmarl/MPE_simple_speaker_listener_v4", 2e5, [-25]),
-        ("jaxmarl/switch_riddle", 1.5e5, [-0.1]),  # it learns not to guess, and no more
-        ("jaxmarl/MPE_simple_tag_v3", 3e5, [15, -12]),
-    ],
-)
-def test_the_defaults_learn(game, steps, least, result_of):
-    done = result_of(f"train {game} --steps {steps}")
-    print(game, done)
-    for before, after, bar in zip(done["before"], done["after"], least, strict=True):
-        assert before["high"] < bar < after["mean_return"]
-
-
-@pytest.mark.learning
-def test_the_prey_escapes_the_final_predators_better_than_a_random_one(result_of):
-    run = Run.load(result_of("train jaxmarl/MPE_simple_tag_v3")["folder"])
-    predators = {"adversary": run.populations["adversary"]["latest"]}
-    random, trained = (
-        evaluate(run.game, run.populations["agent"][name], predators)
-        for name in ("random", "latest")
-    )
-    assert trained.return_interval[0] > random.return_interval[1] + 20

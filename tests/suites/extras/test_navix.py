@@ -52,7 +52,9 @@ def test_a_subclass_keeps_its_own_step():
             new = super().step(timestep, action)
             return new.replace(reward=new.reward - 0.25)
 
-    moves = play(zb.wrap(Costly.create(5, 5, reward_fn=navix.rewards.on_goal_reached)), policy=TO_THE_GOAL)
+    moves = play(
+        zb.wrap(Costly.create(5, 5, reward_fn=navix.rewards.on_goal_reached)), policy=TO_THE_GOAL
+    )
     np.testing.assert_array_equal([move.timestep.reward[0] for move in moves[-2:]], [-0.25, 0.75])
 
 
