@@ -61,6 +61,25 @@ def test_under_braxs_auto_reset_the_last_step_is_the_true_one(edge, expected):
     assert_traces_in_every_setting(env)
 
 
+def test_a_robots_own_time_out_truncates():
+    class Timed(Slide):
+        def reset(self, rng):
+            return super().reset(rng).replace(info={"time_out": jnp.zeros(())})
+
+        def step(self, state, action):
+            state = super().step(state, action)
+            return state.replace(info={"time_out": state.done})
+
+    moves = play(zb.wrap(Timed(2)))
+    assert ending(moves) == (2, "truncated")
+    assert moves[-1].timestep.info == {"far": 2}
+
+
+@pytest.mark.sweep
+def test_the_pendulums_fall_terminates_although_brax_calls_it_a_time_out():
+    assert ending(play(zb.make("brax/inverted_pendulum")))[1] == "terminated"
+
+
 def test_a_step_leaves_the_state_that_it_was_given():
     env, key = zb.wrap(Slide(9)), jax.random.key(0)
     state, _ = env.reset(key)

@@ -3,8 +3,10 @@
 import math
 import warnings
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -28,14 +30,23 @@ from zoo_bridge.suites._foreign import (
 )
 
 with silenced():  # MJX reports that Warp is missing
-    from brax import envs
+    from brax import envs, fluid
+    from brax.envs.inverted_pendulum import InvertedPendulum
     from brax.envs.wrappers import training
 
 __all__ = ["env_ids", "make", "wrap"]
 
 _DEFAULT_LENGTH = 1000  # that of `brax.envs.create`
 _LONGEST = 2**24  # Brax counts steps in a float32
-_BOOKKEEPING = ("steps", "truncation", "episode_done", "episode_metrics", "rng")
+_BOOKKEEPING = ("steps", "truncation", "time_out", "episode_done", "episode_metrics", "rng")
+
+
+def _clip(x: Array, *bounds: Any, a_min: float | None = None, **named: Any) -> Array:
+    return jnp.clip(x, *bounds, **named) if a_min is None else jnp.maximum(x, a_min)
+
+
+# The swimmer's water calls `clip` with a keyword that JAX 0.10 removed.
+fluid.jp = SimpleNamespace(**{**vars(jnp), "clip": _clip})
 
 
 def env_ids() -> list[str]:
@@ -116,14 +127,16 @@ class BraxEnv(SingleAgentEnv):
         return draw_robot(self._robot.sys.mj_model, state.pipeline_state.q)
 
     def _reset(self, key: Array) -> Transition:
-        return _transition(self._episodic.reset(key))
+        return self._transition(self._episodic.reset(key))
 
     def _step(self, state: State, action: Array, key: Array) -> Transition:
-        return _transition(self._episodic.step(state, action))
+        return self._transition(self._episodic.step(state, action))
 
-
-def _transition(state: State) -> Transition:
-    done, cut = state.done > 0, state.info.get("truncation", 0) > 0
-    info = {name: value for name, value in state.info.items() if name not in _BOOKKEEPING}
-    observation, info = as_member(None, state.obs), as_info({**state.metrics, **info})
-    return Transition(observation, state, state.reward, done & (cut == 0), done, info)
+    def _transition(self, state: State) -> Transition:
+        done, cut = state.done > 0, state.info.get("truncation", 0) > 0
+        # A robot marks a limit of its own as `time_out`. The pendulum marks its fall so too.
+        if not isinstance(self._robot, InvertedPendulum):
+            cut |= state.info.get("time_out", 0) > 0
+        info = {name: value for name, value in state.info.items() if name not in _BOOKKEEPING}
+        observation, info = as_member(None, state.obs), as_info({**state.metrics, **info})
+        return Transition(observation, state, state.reward, done & (cut == 0), done, info)
