@@ -8,6 +8,7 @@ from gymnasium import Space
 from gymnasium.spaces import Discrete
 from jax import Array
 from navix import observations
+from navix.environments import KeyCorridor
 from navix.rendering.cache import RenderingCache
 
 from zoo_bridge.core import Env
@@ -40,6 +41,9 @@ _TRUE_BOUNDS = {
     observations.rgb: (0, 255),
     observations.rgb_first_person: (0, 255),
 }
+_SYMBOLIC = observations.symbolic, observations.symbolic_first_person
+# KeyCorridor gives its locked door the state -2, which the symbols show as a uint8.
+_LOCKED_CORRIDOR_DOOR = 254
 _FRAME_SCALE = 4
 
 
@@ -84,6 +88,8 @@ class NavixEnv(SingleAgentEnv):
         declared = _space(upstream.observation_space)
         if upstream.observation_fn in _TRUE_BOUNDS:
             low, high = _TRUE_BOUNDS[upstream.observation_fn]
+            if isinstance(upstream, KeyCorridor) and upstream.observation_fn in _SYMBOLIC:
+                high = _LOCKED_CORRIDOR_DOOR
             declared = box(low, high, (), np.int32)
         self._declare(declared, _space(upstream.action_space))
 
