@@ -42,7 +42,9 @@ class TorchRLAdapter(EnvBase):
         self._seed: int | None = None
         masked = adapter._runner.output_shapes.observed.mask
         seen: dict[str, Any] = {}
-        actions, rewards, flags = {}, {}, dict.fromkeys(_FLAGS, _bools(1))
+        actions: dict[str, Any] = {}
+        rewards: dict[str, Any] = {}
+        flags = dict.fromkeys(_FLAGS, _bools(1))
         for group, agents in self.group_map.items():
             space = game.action_space(agents[0])
             own = {"observation": _spec(game.observation_space(agents[0])), "mask": _bools()}
@@ -107,7 +109,7 @@ class TorchRLAdapter(EnvBase):
 
 def _groups(game: Env) -> dict[str, list[str]]:
     """The teams. Where a team's spaces differ, each of its agents is a group."""
-    groups = {}
+    groups: dict[str, list[str]] = {}
     for team, agents in game.teams.items():
         groups |= {team: list(agents)} if alike(game, agents) else {one: [one] for one in agents}
     return groups

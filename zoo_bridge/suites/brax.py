@@ -94,7 +94,7 @@ class BraxEnv(SingleAgentEnv):
 
     _raw_keys = True
     _suite = "brax"
-    _resets: tuple[type, ...] = (training.AutoResetWrapper,)
+    _resets: tuple[type[envs.Wrapper], ...] = (training.AutoResetWrapper,)
     _batches: tuple[type, ...] = (training.VmapWrapper, training.DomainRandomizationVmapWrapper)
 
     def __init__(self, upstream: Any) -> None:

@@ -68,11 +68,11 @@ def make(name: str, max_cycles: int | None = None, **options: Any) -> Env:
 
 def wrap(upstream: object) -> Env | None:
     """The `Env` for a Craftax environment, with or without its auto-reset."""
-    game = layers(upstream)[-1]
+    *wrappers, game = layers(upstream)
     if not isinstance(game, EnvironmentAutoReset | EnvironmentNoAutoReset):
         return None
     own_step = not defined_in("craftax", game, "step")
-    if game is not upstream or (own_step and isinstance(game, EnvironmentAutoReset)):
+    if wrappers or (own_step and isinstance(game, EnvironmentAutoReset)):
         raise IncompatibleError(
             f"{type(upstream).__name__}.step may reset by itself, and so lose each episode's last "
             "observation. Pass the bare game, override its step_env, or use zb.wrappers."

@@ -59,7 +59,7 @@ def draw_robot(
         sides, shade = [index * tile, (index + 1) * tile], "0.9" if index % 2 else "0.8"
         axes.fill_between(sides, min(top, up - reach), top, color=shade)
     for part in parts:
-        points = _surface(model, part) @ pose.geom_xmat[part].reshape(3, 3).T
+        points = _surface(model, int(part)) @ pose.geom_xmat[part].reshape(3, 3).T
         points = (points + pose.geom_xpos[part])[:, plane]
         outline = points[ConvexHull(points, qhull_options="QJ").vertices]
         axes.fill(*outline.T, color="peru" if part in moving else "steelblue", alpha=0.8)
