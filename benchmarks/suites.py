@@ -27,7 +27,7 @@ def plain_loop(env, reset, step, keyed=False):
     states = jax.jit(jax.vmap(lambda key: strongly_typed(reset(key))))(
         jax.random.split(key, COPIES)
     )
-    step = jax.jit(jax.vmap(lambda *arguments: strongly_typed(step(*arguments))))
+    step_all = jax.jit(jax.vmap(lambda *arguments: strongly_typed(step(*arguments))))
 
     def play():
         nonlocal states, key
@@ -36,7 +36,7 @@ def plain_loop(env, reset, step, keyed=False):
             if keyed:
                 key, step_key = jax.random.split(key)
                 keys = (jax.random.split(step_key, COPIES),)
-            states, outputs = step(states, actions, *keys)
+            states, outputs = step_all(states, actions, *keys)
             jax.tree.map(np.asarray, outputs)
         return len(rows) * COPIES
 
