@@ -2,7 +2,8 @@
 
 import copy
 import functools
-from collections.abc import Mapping
+import operator
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -137,7 +138,7 @@ class ParallelVectorAdapter(Adapter):
             self._add_endings(infos, output, ending)
         rewards, terminated, truncated = (
             dict(zip(self.possible_agents, columns, strict=True))
-            for columns in self._columns(output.feedback[:3])
+            for columns in self._columns(*output.feedback[:3])
         )
         return self._observations(observed), rewards, terminated, truncated, infos
 
@@ -163,7 +164,8 @@ class ParallelVectorAdapter(Adapter):
         """The step's output and, if a copy has ended, the last infos that the host has."""
         if not isinstance(self._arrays, JaxArrays):
             output = self._runner.step(self._checked(actions))
-            return output, output.in_order[0].info if output.feedback.ended.any() else None
+            ended = np.count_nonzero(output.feedback.ended)
+            return output, output.in_order[0].info if ended else None
         ready = self._arrays.as_given(self._joint_actions, actions, self.num_envs)
         if ready is None or self._strict:
             ready = self._checked(actions)
@@ -196,15 +198,15 @@ class ParallelVectorAdapter(Adapter):
             counts = latest.observed.active[:, self.possible_agents.index(agent)] & ~over
             self._readers[agent].require_legal(actions[agent], mask, counts)
 
-    def _columns(self, tree: PyTree) -> PyTree:
-        """Each `[copies, agents, ...]` array as a tuple with an array for each agent."""
+    def _columns(self, *parts: PyTree) -> Sequence[PyTree]:
+        """Arrays `[copies, agents, ...]`, alone or as infos, so that an index picks an agent."""
         if self._arrays.on_device:
-            return self._arrays.handed(_unstacked_on_device(tree))
-        return jax.tree.map(lambda leaf: tuple(leaf.swapaxes(0, 1).copy()), tree)
+            return self._arrays.handed(_unstacked_on_device(parts))
+        return [_agents_first(part) for part in parts]
 
     def _by_agent(self, observed: ObservationBatch) -> ObservationBatch:
         """In the adapter's kind of array, with `active` and `agent_info` as `_columns`."""
-        active, agent_info = self._columns((observed.active, observed.agent_info))
+        active, agent_info = self._columns(observed.active, observed.agent_info)
         rest = self._arrays.handed(observed._replace(active=None, agent_info={}, error_code=None))
         return rest._replace(active=active, agent_info=agent_info)
 
@@ -215,7 +217,7 @@ class ParallelVectorAdapter(Adapter):
         (shared, own), infos = self._shown(observed), {}
         for seat, agent in enumerate(self.possible_agents):
             info = infos[agent] = map_infos(self._arrays.own, shared)
-            info.update(map_infos(lambda columns, seat=seat: columns[seat], own))  # type: ignore[misc]
+            info.update(map_infos(operator.itemgetter(seat), own))
             info["active"] = observed.active[seat]
             if agent in observed.mask:
                 mask = observed.mask[agent]
@@ -227,7 +229,7 @@ class ParallelVectorAdapter(Adapter):
 
     def _add_endings(self, infos: ByAgent, output: StepOutput, last: dict[str, Any]) -> None:
         """As in Gymnasium, `_key` marks the rows of `key` that belong to finished copies."""
-        ended, notes = self._columns(output.feedback.ended)[0], {}
+        ended, notes = self._columns(output.feedback.ended)[0][0], {}
         if last:
             rows = np.flatnonzero(self._arrays.to_host(ended))
             found = self.game.annotate(map_infos(lambda column: column[rows], last))
@@ -246,6 +248,10 @@ class ParallelVectorAdapter(Adapter):
     def _own_keys(self, observed: ObservationBatch) -> set[str]:
         states = () if observed.global_state is None else ("global_state",)
         return {*super()._own_keys(observed), "active", *states}
+
+
+def _agents_first(part: PyTree) -> PyTree:
+    return map_infos(_agents_first, part) if isinstance(part, dict) else part.swapaxes(0, 1).copy()
 
 
 @jax.jit
