@@ -241,6 +241,9 @@ def test_physics_goes_into_lanes_and_large_boards_do_not():
             points += (gaps / jnp.linalg.norm(gaps, axis=-1, keepdims=True)).sum(0)
         return points
 
+    def robot(jacobian):
+        return physics(jacobian) @ (jacobian.T @ jacobian)
+
     def board(cells):
         for _ in range(9):
             cells = cells * 3 + 1
@@ -253,6 +256,8 @@ def test_physics_goes_into_lanes_and_large_boards_do_not():
     assert suits(physics, 16, 3, 2, dtype=np.float32)
     assert not suits(physics, 4, 3, 2, dtype=np.float32)
     assert not suits(board, 16, 64, dtype=np.int32)
+    assert suits(physics, 16, 2, 24, dtype=np.float32)
+    assert not suits(robot, 16, 2, 24, dtype=np.float32)
 
 
 def test_a_rule_that_fails_leaves_jaxs_own_code_and_a_warning(in_lanes, monkeypatch):

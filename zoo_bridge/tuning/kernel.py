@@ -6,7 +6,6 @@ We set that mark on a step.
 """
 
 import functools
-import math
 from collections.abc import Callable
 
 import jax
@@ -23,9 +22,8 @@ from zoo_bridge._compat import (
 )
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.tuning import axes, indexing, threefry
-from zoo_bridge.tuning.lanes import shape_of
 from zoo_bridge.tuning.options import tuned_jit, tuning_wanted
-from zoo_bridge.tuning.survey import live_equations, size_of
+from zoo_bridge.tuning.survey import is_matrix_algebra, live_equations, products_of, size_of
 
 # Anything else may need XLA's runtime, as sorts, callbacks and sums over devices do.
 _SELF_CONTAINED = {
@@ -56,6 +54,8 @@ def kernel_jit(
             live = list(live_equations(expanded_jaxpr(traced.trace(*arguments))))
             if suits_one_kernel(live):
                 chosen = _as_one_kernel(traced, out_shardings)
+            elif is_matrix_algebra(live):
+                chosen = jax.jit(traced, out_shardings=out_shardings)
             else:
                 also = ONE_THREAD if _is_small(live, _MOST_PRODUCTS_ON_ONE_THREAD) else {}
                 chosen = tuned_jit(traced, also, out_shardings=out_shardings)
@@ -103,16 +103,4 @@ def _is_small(found: list[JaxprEqn], most_products: int) -> bool:
     # What a scan stacks is computed in the small pieces of its body.
     results = (result for one in found if one.primitive.name != "scan" for result in one.outvars)
     largest = max(map(size_of, results), default=0)
-    return largest <= _MOST_ELEMENTS and sum(map(_products, found)) <= most_products
-
-
-def _products(equation: JaxprEqn) -> int:
-    if equation.primitive.name == "conv_general_dilated":
-        filters = equation.invars[1]
-        channels = shape_of(filters)[equation.params["dimension_numbers"].rhs_spec[0]]
-        return size_of(equation.outvars[0]) * size_of(filters) // channels
-    if equation.primitive.name != "dot_general":
-        return 0
-    (summed, _), _ = equation.params["dimension_numbers"]
-    left = shape_of(equation.invars[0])
-    return size_of(equation.outvars[0]) * math.prod(left[axis] for axis in summed)
+    return largest <= _MOST_ELEMENTS and sum(map(products_of, found)) <= most_products

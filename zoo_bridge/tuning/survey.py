@@ -5,7 +5,7 @@ resumed run must round as the first one did.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import jax.numpy as jnp
 
@@ -25,6 +25,8 @@ from zoo_bridge.tuning.lanes import shape_of
 _LANES = 8
 # With less arithmetic than this for each result, laying arrays out anew costs more than it gains.
 _LEAST_WORK = 6
+# A robot's matrices have at most about this many columns, and a network's layers have more.
+_SHORT_SUM = 32
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
@@ -47,12 +49,44 @@ def size_of(variable: Var | Literal) -> int:
     return math.prod(shape_of(variable))
 
 
+def products_of(equation: JaxprEqn) -> int:
+    """The multiplications of a matrix product or a convolution."""
+    if equation.primitive.name == "conv_general_dilated":
+        filters = equation.invars[1]
+        channels = shape_of(filters)[equation.params["dimension_numbers"].rhs_spec[0]]
+        return size_of(equation.outvars[0]) * size_of(filters) // channels
+    if equation.primitive.name != "dot_general":
+        return 0
+    (summed, _), _ = equation.params["dimension_numbers"]
+    left = shape_of(equation.invars[0])
+    return size_of(equation.outvars[0]) * math.prod(left[axis] for axis in summed)
+
+
+def is_matrix_algebra(found: Iterable[JaxprEqn]) -> bool:
+    """Whether batches of small matrix products are much of the work, as in a many-jointed robot.
+
+    XLA's own layout and libraries run those twice as fast as ours. The two are level at about
+    half as many products as other operations.
+    """
+    small = other = 0
+    for equation in found:
+        name, products = equation.primitive.name, products_of(equation)
+        batched = name == "dot_general" and equation.params["dimension_numbers"][1][0]
+        if batched and products <= _SHORT_SUM * size_of(equation.outvars[0]):
+            small += products
+        elif name in axes.ARITHMETIC:
+            other += max(map(size_of, (*equation.invars, *equation.outvars)))
+        else:
+            other += products
+    return small > 0.55 * other
+
+
 def suits_lanes(jaxpr: Jaxpr, copies: int) -> bool:
     """Whether there is much arithmetic, and it is often on floats or mostly along short axes.
 
     That is physics and small boards. Large boards of integers fill the lanes by themselves.
     """
-    if copies < _LANES:
+    if copies < _LANES or is_matrix_algebra(equations(jaxpr)):
         return False
     work = floats = short = 0
     for equation in equations(jaxpr):
