@@ -110,12 +110,14 @@ BROKEN = {
     r"b is acting with no legal action \(episode 0, step 2\)": emitting(
         lambda now: {"action_mask": {"a": np.arange(3) != 1, "b": jnp.full(3, now != 2)}}
     ),
-    "a's mask: A mask of shape": emitting(lambda now: {"action_mask": {"a": np.ones(2, bool)}}),
+    "a's mask: An action mask of shape": emitting(
+        lambda now: {"action_mask": {"a": np.ones(2, bool)}}
+    ),
     "entry for 'c'": emitting(lambda now: {"action_mask": {"c": np.ones(3, bool)}}),
     "b's terminated or truncated flag was set and then cleared": emitting(
         lambda now: {"truncated": jnp.stack([False, now == 1])}
     ),
-    "b is acting although it is out": emitting(
+    "b is acting although it is done": emitting(
         lambda now: {"truncated": jnp.stack([False, now > 1]), "acting": np.ones(2, bool)}
     ),
     "over before its first step": emitting(lambda now: {"terminated": np.ones(2, bool)}),

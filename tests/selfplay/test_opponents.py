@@ -147,7 +147,7 @@ def test_a_game_that_ends_on_the_opening_move_is_counted_and_dealt_again(against
 @pytest.mark.parametrize(
     ("move", "words"),
     [
-        (WIN, "Against 'bad', 64 deals in a row ended"),
+        (WIN, "Against 'bad', 64 episodes in a row ended"),
         (STALL, "'bad' made 20 moves without giving up the turn"),
         (16, r"'bad' gave NaN or an action outside Discrete\(16\)"),
         (-1, "'bad' gave NaN or an action outside"),
