@@ -156,10 +156,13 @@ def test_a_second_of_a_kind_is_refused(name):
         (lambda: w.LinearizeReward(Toy(objectives=(2,)), [1, np.nan]), "2 finite numbers"),
         (lambda: w.RescaleActions(Toy()), "continuous"),
         (lambda: w.RescaleActions(Toy(actions=(PUSH, Box(0, np.inf, (1,))))), "finite bounds"),
-        (lambda: w.MaskInObservation(Toy(actions=(THREE, PUSH))), "no action mask"),
+        (lambda: w.MaskInObservation(Toy(actions=(THREE, PUSH))), "takes no action mask"),
         (lambda: w.PadSpaces(Toy((VECTOR, IMAGE))), r"PadSpaces\(FlattenObservation"),
         (lambda: w.PadSpaces(Toy(actions=(THREE, PUSH))), "a policy each"),
-        (lambda: w.PadSpaces(Toy(actions=[Dict(a=THREE), Dict(a=Discrete(4))])), "no action mask"),
+        (
+            lambda: w.PadSpaces(Toy(actions=[Dict(a=THREE), Dict(a=Discrete(4))])),
+            "takes no action mask",
+        ),
         (lambda: w.FrameStack(Toy()).observation_space("zo"), "Did you mean 'zoe'"),
     ],
 )

@@ -27,6 +27,8 @@ _LANES = 8
 _LEAST_WORK = 6
 # A robot's matrices have at most about this many columns, and a network's layers have more.
 _SHORT_SUM = 32
+# Our layout and XLA's are level at about this many small products for each other operation.
+_MOST_SMALL_PRODUCTS = 0.55
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
@@ -65,8 +67,7 @@ def products_of(equation: JaxprEqn) -> int:
 def is_matrix_algebra(found: Iterable[JaxprEqn]) -> bool:
     """Whether batches of small matrix products are much of the work, as in a many-jointed robot.
 
-    XLA's own layout and libraries run those twice as fast as ours. The two are level at about
-    half as many products as other operations.
+    XLA's own layout and libraries run those twice as fast as ours.
     """
     small = other = 0
     for equation in found:
@@ -78,7 +79,7 @@ def is_matrix_algebra(found: Iterable[JaxprEqn]) -> bool:
             other += max(map(size_of, (*equation.invars, *equation.outvars)))
         else:
             other += products
-    return small > 0.55 * other
+    return small > _MOST_SMALL_PRODUCTS * other
 
 
 def suits_lanes(jaxpr: Jaxpr, copies: int) -> bool:
