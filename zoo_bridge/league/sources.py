@@ -12,7 +12,6 @@ from zoo_bridge.core.errors import (
     InvalidArgumentError,
     StorageError,
     UnknownIdError,
-    UnsupportedError,
     unknown_id,
     whole_number,
 )
@@ -21,8 +20,8 @@ from zoo_bridge.league.league import LEAGUE_FILE, League
 from zoo_bridge.league.meta_game import pools_in, sides_of
 from zoo_bridge.league.plan import recipe_of, stored_recipe
 from zoo_bridge.league.table import attached
-from zoo_bridge.policies import NormalizedPolicy, Policy, RandomPolicy, from_sb3
-from zoo_bridge.policies.sb3.network import SB3Policy
+from zoo_bridge.policies import RandomPolicy, from_sb3
+from zoo_bridge.policies.coercion import as_greedy
 from zoo_bridge.selfplay import Evaluation, Population
 from zoo_bridge.selfplay.evaluation import joined
 from zoo_bridge.selfplay.matches import MAX_EPISODES
@@ -158,7 +157,7 @@ class Players:
             mixture = {id: share for id, share in mixture.items() if share > 0}
             pools[side] = narrow = Population(self.game, side, teams=self.teams)
             for id in mixture:
-                narrow.add(id, _greedy(pool[id]) if greedy else pool[id])
+                narrow.add(id, as_greedy(pool[id]) if greedy else pool[id])
             narrow.spec.update_prob_list(mixture)
         return Players(self.recipe, self.teams, pools)
 
@@ -298,13 +297,3 @@ def _random(game: Env, side: str | None = None, teams: Teams | None = None) -> P
     pool = Population(game, side, teams=teams)
     pool.add("random", RandomPolicy())
     return pool
-
-
-def _greedy(policy: Policy) -> Policy:
-    if isinstance(policy, NormalizedPolicy):
-        return policy.replace(policy=_greedy(policy.policy))
-    if not isinstance(policy, SB3Policy):
-        raise UnsupportedError(
-            f"Only an SB3 policy can play greedily, not a {type(policy).__name__}."
-        )
-    return policy.replace(architecture=dataclasses.replace(policy.architecture, deterministic=True))

@@ -13,10 +13,18 @@ from zoo_bridge.training.defaults import default_settings
 from zoo_bridge.training.games import learnable_recipes
 from zoo_bridge.training.learner import require_room
 from zoo_bridge.training.loop import RunPlan, open_learners
-from zoo_bridge.training.run import Pools, Run, own_files, program_of, with_game
+from zoo_bridge.training.run import (
+    Pools,
+    Run,
+    model_file,
+    own_files,
+    program_of,
+    statistics_file,
+    with_game,
+)
 from zoo_bridge.training.seeds import seed_folder, stored_runs
 from zoo_bridge.training.settings import Settings
-from zoo_bridge.training.sources import RANDOM, Source, label_of, split_source, takes
+from zoo_bridge.training.sources import RANDOM, Source, is_model_file, label_of, split_source, takes
 from zoo_bridge.training.warm_start import WarmStart
 
 _DEFAULT_STEPS = 1_000_000
@@ -85,7 +93,7 @@ def _new(request: Request) -> tuple[Run, Pools]:
         _require_outside(source, request.folder)
     init = None if request.init is None else Source.open(request.init, given.get("seed", 0))
     against = None if request.against is None else Source.open(request.against)
-    start = None if init is None else WarmStart.of(init, given.get("side"))
+    start = None if init is None else _warm_start(init, given.get("side"))
     network = start.settings["network"] if start else given.get("network")
     recipe = _fitting(learnable_recipes(request.game, request.options, network), start, against)
     settings = default_settings(recipe.env, network)
@@ -231,6 +239,21 @@ def _stored_opponents(request: Request, runs: list[Run]) -> Pools:
     return _facing(run.settings, run.recipe, source)[1]
 
 
+def _warm_start(source: Source, side: str | None) -> WarmStart:
+    """From the side's likeliest network, and of equally likely ones the newest."""
+    index = list(source.members).index(side) if side in source.members else 0
+    members = reversed(list(source.members.values())[index].values())
+    policies = [one.policy for one in sorted(members, key=lambda one: -one.weight)]
+    if source.runs and source.chosen in (None, "latest"):
+        run = source.runs[0]
+        return WarmStart.of(
+            source.label, policies, model_file(run, index), statistics_file(run, index)
+        )
+    path = split_source(source.label)[0]
+    is_model = not source.pools and is_model_file(path)
+    return WarmStart.of(source.label, policies, path if is_model else None)
+
+
 def _starts(request: Request, run: Run) -> list[WarmStart]:
     """For each learner of a run that has not begun."""
     if run.history or run.settings.init is None:
@@ -238,7 +261,7 @@ def _starts(request: Request, run: Run) -> list[WarmStart]:
     source = Source.open(_given_again(request.init, "init", run), run.settings.seed)
     starts, teams = [], run.settings.teams(run.game)
     for side in run.sides:
-        starts.append(start := WarmStart.of(source, side))
+        starts.append(start := _warm_start(source, side))
         start.require_fit(run.game, (run.game.agents if side is None else teams[side])[0])
         _require_network(start, run.settings)
     return starts

@@ -20,7 +20,7 @@ from pydantic import Field, model_validator
 
 from zoo_bridge.core import Env
 from zoo_bridge.core.errors import StorageError, ZooBridgeError
-from zoo_bridge.policies.sb3.architecture import ACTIVATIONS
+from zoo_bridge.policies.sb3 import ACTIVATIONS
 from zoo_bridge.selfplay.matches import MAX_EPISODES
 from zoo_bridge.selfplay.population import Folder, GameRecipe, Population
 from zoo_bridge.selfplay.teams import Teams

@@ -1,7 +1,8 @@
 """Turns a stored policy back into the weights of an SB3 model. Importing this needs `sb3`."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import jax
@@ -19,8 +20,6 @@ from zoo_bridge.policies.sb3.architecture import Architecture
 from zoo_bridge.policies.sb3.archive import open_archive
 from zoo_bridge.policies.sb3.network import SB3Policy
 from zoo_bridge.policies.sb3.translation import belongs_to_actor, in_extractor
-from zoo_bridge.training.run import model_file, statistics_file
-from zoo_bridge.training.sources import Source, is_model_file, split_source
 from zoo_bridge.wrappers import load_statistics
 
 # A policy has its statistics without their count. With this many, new ones take over gradually.
@@ -45,30 +44,30 @@ class WarmStart:
     statistics: dict[str, PyTree]
 
     @classmethod
-    def of(cls, source: Source, side: str | None) -> Self:
-        """From the side's likeliest network, and of equally likely ones the newest.
+    def of(
+        cls,
+        label: str,
+        policies: Sequence[Policy],
+        model_file: Path | str | None = None,
+        statistics_file: Path | None = None,
+    ) -> Self:
+        """From the first network among `policies`, and from its files if it has any.
 
         Raises:
-            UnsupportedError: The source has no network from SB3.
+            UnsupportedError: None of them is a network from SB3.
         """
-        index = list(source.members).index(side) if side in source.members else 0
-        members = list(source.members.values())[index].values()
-        networks = [one for one in members if isinstance(_unwrapped(one.policy), SB3Policy)]
-        if not networks:
+        policy = next((one for one in policies if isinstance(_unwrapped(one), SB3Policy)), None)
+        if policy is None:
             raise UnsupportedError(
-                f"{source.label} has no SB3 network to start from. To play against it instead, "
+                f"{label} has no SB3 network to start from. To play against it instead, "
                 "give it as `against`."
             )
-        policy = max(reversed(networks), key=lambda member: member.weight).policy
-        statistics, archive = _statistics(policy, source.label), None
-        if source.runs and source.chosen in (None, "latest"):
-            archive = model_file(source.runs[0], index)
-            statistics = load_statistics(statistics_file(source.runs[0], index))
-        elif not source.pools and is_model_file(path := split_source(source.label)[0]):
-            archive = path
-        tensors = {} if archive is None else open_archive(archive).tensors
+        statistics = _statistics(policy, label)
+        if statistics_file is not None:
+            statistics = load_statistics(statistics_file)
+        tensors = {} if model_file is None else open_archive(model_file).tensors
         critic = {name: one for name, one in tensors.items() if not belongs_to_actor(name)}
-        return cls(source.label, policy, critic, statistics)
+        return cls(label, policy, critic, statistics)
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -7,7 +7,6 @@ signature, by which that game is recognised when the user gives it again.
 import contextlib
 import dataclasses
 import hashlib
-import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from numbers import Real
@@ -18,29 +17,22 @@ import numpy as np
 import pydantic
 from numpy.typing import ArrayLike
 
-from zoo_bridge import wrappers as _wrappers
 from zoo_bridge._compat import is_tracer
-from zoo_bridge.core import Env, Wrapper
-from zoo_bridge.core.errors import (
-    IncompatibleError,
-    InvalidArgumentError,
-    StorageError,
-    UnsupportedError,
-)
+from zoo_bridge.core import Env
+from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, UnsupportedError
 from zoo_bridge.core.spaces import bounds, space_leaves
 from zoo_bridge.core.wrapper import layers
 from zoo_bridge.storage.documents import json_copy
 from zoo_bridge.storage.records import Record, validate
 from zoo_bridge.suites.registry import as_env, imported_as, make, names_code
+from zoo_bridge.wrappers.records import (
+    WrapperSpec,
+    storable,
+    with_wrappers,
+    wrapper_call,
+    wrapper_spec,
+)
 
-WrapperSpec = str | dict[str, Any]
-
-# A file names a row of this table and nothing else.
-_WRAPPERS = {
-    name: kind
-    for name, kind in vars(_wrappers).items()
-    if isinstance(kind, type) and issubclass(kind, Wrapper)
-}
 _OWN_CODE = "your own code"
 # Attributes that have no part in the rules, or that the signature has elsewhere.
 _NOT_PARAMETERS = {"agents", "env", "name", "render_fps", "teams", "upstream"}
@@ -99,11 +91,6 @@ class _RecipeRecord(Record):
     signature: Signature | None = None
 
 
-class _WrapperRecord(Record):
-    name: str
-    arguments: dict = pydantic.Field(default_factory=dict)
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class GameRecipe:
     """How to build a game again, or how to recognise it where that takes the user's own code.
@@ -140,7 +127,7 @@ class GameRecipe:
         stack = layers(game.plain())
         wrappers: list[WrapperSpec] = []
         imported = imported_as(stack[0])
-        while stack[0]._made_with is None and (wrapper := _wrapper_spec(stack[0])):
+        while stack[0]._made_with is None and (wrapper := wrapper_spec(stack[0])):
             wrappers.insert(0, wrapper)
             stack.pop(0)
         made = next((layer for layer in stack if layer._made_with is not None), None)
@@ -149,11 +136,11 @@ class GameRecipe:
             missing = [_OWN_CODE]
         else:
             env_id, (given, parameters) = made.name, made._made_with.value
-            around = [layer for layer in stack[: stack.index(made)] if not _wrapper_spec(layer)]
+            around = [layer for layer in stack[: stack.index(made)] if not wrapper_spec(layer)]
             missing = [f"the wrapper {type(layer).__name__}" for layer in around]
             if not _same_values(parameters, jax.tree.leaves(made)):
                 missing.append("parameters from with_params")
-        options, unstored = _storable(given)
+        options, unstored = storable(given)
         if missing := [*missing, *(f"the option {name}" for name in unstored)]:
             return cls(env_id, options, tuple(wrappers), tuple(missing), Signature.of(stack[0]))
         limit = {"name": "TimeLimit", "arguments": {"max_steps": given.get("max_cycles")}}
@@ -202,12 +189,12 @@ class GameRecipe:
                 "its own game, or use another folder."
             )
         return dataclasses.replace(
-            self, _game=_wrapped(found.env, self.wrappers[len(found.wrappers) :])
+            self, _game=with_wrappers(found.env, self.wrappers[len(found.wrappers) :])
         )
 
     def wrapped(self, wrappers: Sequence[WrapperSpec]) -> Self:
         """This recipe with further wrappers around its game."""
-        game = _wrapped(self.env, wrappers)
+        game = with_wrappers(self.env, wrappers)
         return dataclasses.replace(self, wrappers=(*self.wrappers, *wrappers), _game=game)
 
     def difference(self, other: "GameRecipe") -> str | None:
@@ -246,7 +233,7 @@ class GameRecipe:
         where = f"{where}, game"
         record = validate(_RecipeRecord, values, where)
         for wrapper in record.wrappers:
-            _wrapper_call(wrapper, where)
+            wrapper_call(wrapper, where)
         missing = tuple(map(str, record.missing))
         return cls(record.id, record.options, tuple(record.wrappers), missing, record.signature)
 
@@ -279,66 +266,17 @@ class GameRecipe:
                 f"{self.id} was made with {' and '.join(self.missing) or _OWN_CODE}, which "
                 f"a folder never loads. Give the game again, with --game {example} or in Python."
             )
-        return _wrapped(make(self.id, **self.options), self.wrappers)
+        return with_wrappers(make(self.id, **self.options), self.wrappers)
 
     def __str__(self) -> str:
         parts = [f"{name}={value!r}" for name, value in self.options.items()]
         for wrapper in self.wrappers:
-            kind, arguments = _wrapper_call(wrapper, self.id)
+            kind, arguments = wrapper_call(wrapper, self.id)
             parts.append(f"{kind.__name__}{arguments or ''}")
         parts += [part for part in self.missing if part != _OWN_CODE]
         if not parts and self.missing:
             return self.id
         return f"{self.id} with {', '.join(parts) or 'its defaults'}"
-
-
-def _wrapped(game: Env, wrappers: Iterable[WrapperSpec]) -> Env:
-    for wrapper in wrappers:
-        kind, arguments = _wrapper_call(wrapper, game.name)
-        game = kind(game, **arguments)
-    return game
-
-
-def _wrapper_spec(layer: Env) -> WrapperSpec | None:
-    """The item of `wrappers` for this layer, if a file can hold it."""
-    name = type(layer).__name__
-    if _WRAPPERS.get(name) is not type(layer):
-        return None
-    arguments, unstored = _storable(_arguments(layer))
-    if unstored:
-        return None
-    return {"name": name, "arguments": arguments} if arguments else name
-
-
-def _wrapper_call(wrapper: object, where: str) -> tuple[type[Wrapper], dict[str, Any]]:
-    """The class and the arguments of an item of `wrappers`."""
-    values = {"name": wrapper} if isinstance(wrapper, str) else wrapper
-    record = validate(_WrapperRecord, values, f"{where}, wrapper")
-    name, arguments = record.name, record.arguments
-    if name not in _WRAPPERS:
-        raise StorageError(f"{where}: 'wrappers' may list {[*_WRAPPERS]}, not {name[:80]!r}.")
-    try:
-        inspect.signature(_WRAPPERS[name]).bind(None, **arguments)
-    except TypeError as error:
-        raise StorageError(f"{where}: the arguments of {name} are wrong: {error}.") from error
-    return _WRAPPERS[name], arguments
-
-
-def _arguments(layer: Env) -> dict[str, Any]:
-    """Our wrappers keep each argument that affects play under its own name."""
-    names = list(inspect.signature(type(layer)).parameters)[1:]
-    return {name: getattr(layer, name) for name in names if hasattr(layer, name)}
-
-
-def _storable(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """The values as a file gives them back, and the names of those that it cannot hold."""
-    stored, unstored = {}, []
-    for name, value in values.items():
-        try:
-            stored[name] = json_copy(value, name)
-        except InvalidArgumentError:
-            unstored.append(name)
-    return stored, unstored
 
 
 def _same_values(left: Sequence[ArrayLike], right: Sequence[ArrayLike]) -> bool:
