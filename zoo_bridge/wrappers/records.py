@@ -5,10 +5,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import pydantic
+from gymnasium.spaces import Box
 
 from zoo_bridge import wrappers as _wrappers
 from zoo_bridge.core import Env, Wrapper
+from zoo_bridge.core.env import alike
 from zoo_bridge.core.errors import InvalidArgumentError, StorageError
+from zoo_bridge.core.wrapper import layers
 from zoo_bridge.storage.documents import json_copy
 from zoo_bridge.storage.records import Record, validate
 
@@ -20,6 +23,11 @@ _WRAPPERS = {
     for name, kind in vars(_wrappers).items()
     if isinstance(kind, type) and issubclass(kind, Wrapper)
 }
+# These map each observation or action by itself, so opponents in between change nothing for them.
+_SAME_AROUND_OPPONENTS = (
+    *(_wrappers.FlattenObservation, _wrappers.MaskInObservation, _wrappers.RescaleActions),
+    *(_wrappers.NormalizeObservation, _wrappers.RunningNormalizeObservation),
+)
 
 
 class _WrapperRecord(Record):
@@ -74,3 +82,47 @@ def storable(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         except InvalidArgumentError:
             unstored.append(name)
     return stored, unstored
+
+
+def wrappers_in_play(game: Env) -> list[dict[str, Any]]:
+    """The wrappers that shape what a policy sees and does in this stack, from the inside out.
+
+    Each is `{"name": ..., "arguments": ...}`. One that a file cannot build also has `"own": True`.
+    """
+    found: list[dict[str, Any]] = []
+    opposed = False
+    for layer in reversed(layers(game)):
+        if has_opponents(layer):
+            opposed = True
+        elif isinstance(layer, Wrapper) and layer.changes_play and not _has_no_effect(layer):
+            record = _in_play(layer)
+            if opposed and type(layer) not in _SAME_AROUND_OPPONENTS:
+                record |= {"name": f"{record['name']} outside OpponentWrapper", "own": True}
+            found.append(record)
+    return found
+
+
+def has_opponents(layer: Env) -> bool:
+    return hasattr(layer, "populations")
+
+
+def _in_play(layer: Wrapper) -> dict[str, Any]:
+    name = type(layer).__name__
+    if wrapper_spec(layer) is not None:
+        return {"name": name, "arguments": storable(_arguments(layer))[0]}
+    inherited = vars(Wrapper(layer.env))
+    settings = {
+        key: value
+        for key, value in vars(layer).items()
+        if key not in inherited and not key.startswith("_") and key not in layer._traced
+    }
+    return {"name": name, "arguments": storable(settings)[0], "own": True}
+
+
+def _has_no_effect(layer: Wrapper) -> bool:
+    if type(layer) is _wrappers.FlattenObservation:
+        spaces = map(layer.env.observation_space, layer.agents)
+        return all(isinstance(space, Box) and len(space.shape) == 1 for space in spaces)
+    if type(layer) is _wrappers.PadSpaces:
+        return alike(layer.env, layer.agents)
+    return type(layer) is _wrappers.ClipActions  # SB3 clips its actions by itself
