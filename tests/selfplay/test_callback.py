@@ -211,6 +211,22 @@ def test_any_save_of_the_pool_has_the_matchmakers_results_so_far(against, tmp_pa
             assert (resumed.win_rate("low"), resumed.get_state()["results"]["played"]) == (1, games)
 
 
+def test_results_against_another_pool_are_saved_with_the_learners_own(against, tmp_path):
+    pool, venv = against(low=constant(2))
+    before = dict(pool.attachments)
+    callback = SelfPlayCallback(Population(GAME), ROLLOUT, opponents=pool, save_to=tmp_path)
+    learner(venv).learn(ROLLOUT, [callback, Watcher([7])])
+    own = Population.load(tmp_path, GAME)
+    assert SelfPlayCallback(own, 1, opponents=pool).matchmaker.win_rate("low") == 1
+    assert SelfPlayCallback(own, 1).matchmaker.win_rate("low") == 0.5
+    assert pool.attachments == before
+
+    # The earlier releases kept them with the opponents.
+    others = pool_of(GAME, low=constant(2))
+    others.attachments["matchmaker"] = own.attachments.popitem()[1]
+    assert SelfPlayCallback(own, 1, opponents=others).matchmaker.win_rate("low") == 1
+
+
 def test_a_folder_that_cannot_take_the_pool_is_found_before_the_first_step(against, tmp_path):
     Population("zoo/rock_paper_scissors").save(tmp_path)
     pool, venv = against(first=constant(0))

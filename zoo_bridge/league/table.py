@@ -2,7 +2,7 @@
 
 import base64
 import dataclasses
-import warnings
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -196,21 +196,19 @@ _FORMAT = Format("payoff table", 1, _TableRecord, named=False)
 
 
 def attach(attachments: dict[str, Any], stored: StoredTable) -> None:
-    """Keep a table among a population's attachments, unless it is too large."""
+    """Keep a table among a population's attachments; of a very large one, the oldest part."""
     table = stored.table
     if table.mean.size > MAX_STORED_ENTRIES:
-        warnings.warn(
-            f"A table of over {MAX_STORED_ENTRIES:,} entries is not kept with its pool.",
-            stacklevel=3,
-        )
-        return
+        most = MAX_STORED_ENTRIES // min(*table.mean.shape, math.isqrt(MAX_STORED_ENTRIES))
+        table = restricted(table, table.row_ids[:most], table.column_ids[:most])
+    height, width = table.mean.shape
     fields = {
         "measured": dict(stored.measured),
         "sides": table.sides and list(table.sides),
         "one_team": table.one_team,
         "win_flag": table.win_flag,
-        "rows": {"ids": list(table.row_ids), "uids": list(stored.row_uids)},
-        "columns": {"ids": list(table.column_ids), "uids": list(stored.column_uids)},
+        "rows": {"ids": list(table.row_ids), "uids": list(stored.row_uids[:height])},
+        "columns": {"ids": list(table.column_ids), "uids": list(stored.column_uids[:width])},
         **{
             name: base64.b64encode(getattr(table, name).astype(dtype).tobytes()).decode()
             for name, dtype in ARRAYS.items()

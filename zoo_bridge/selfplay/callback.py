@@ -23,7 +23,8 @@ from zoo_bridge.selfplay.population import Folder, Population
 from zoo_bridge.selfplay.population.spec import make_newest
 from zoo_bridge.selfplay.snapshots import LATEST
 
-_RESULTS = "matchmaker"  # the attachment, of the pool that the learner meets
+# Up to format version 2, the results were this attachment of the pool that the learner met.
+_EARLIER_RESULTS = "matchmaker"
 
 
 class _LiveResults(Mapping[str, Any]):
@@ -58,7 +59,7 @@ class SelfPlayCallback(BaseCallback):
         window: The win rate is over the last so many games. The gate opens only after that many
             games since the last snapshot.
         matchmaker: A `Matchmaker`, or a name from `matchmaking.MATCHMAKERS`. Its results are kept
-            with the opponents' pool, and one that has none yet goes on from those that are there.
+            with `pool`, and one that has none yet goes on from those that are there.
         latest: Keep a pinned entry `"latest"`, refreshed after every update. It is the newest.
         save_to: A folder that gets the pool at the start, after each snapshot and at the end.
         opponents: The pool that the learner meets, if that is not `pool`, as with unequal sides.
@@ -107,13 +108,16 @@ class SelfPlayCallback(BaseCallback):
         self._games_since_snapshot = 0
         self._last_snapshot = self._last_seen = 0  # both on the model's clock
         self._updates_in_latest: int | None = None
-        earlier = self.opponents.attachments.get(_RESULTS)
+        met = "itself" if self.opponents is pool else self.opponents.spec.id
+        self._attachment = f"matchmaker against {met}"
+        earlier = pool.attachments.get(self._attachment)
+        if earlier is None and len(pool):  # an empty pool's learner has played nobody yet
+            earlier = self.opponents.attachments.get(_EARLIER_RESULTS)
         if earlier is not None and isinstance(matchmaker, str):
             self.matchmaker.set_state(earlier)
         elif earlier is not None and not self.matchmaker._results.played:
-            with contextlib.suppress(
-                KeyError, InvalidArgumentError
-            ):  # a subclass that needs more than is there
+            # A subclass may need more than a matchmaker of another kind has left.
+            with contextlib.suppress(KeyError, InvalidArgumentError):
                 self.matchmaker.set_state(earlier)
 
     @property
@@ -138,7 +142,7 @@ class SelfPlayCallback(BaseCallback):
         self._last_seen = self.model.num_timesteps
         self._updates_in_latest = None  # this may be another model
         self._rematch()
-        self.opponents.attachments[_RESULTS] = _LiveResults(self.matchmaker)
+        self.pool.attachments[self._attachment] = _LiveResults(self.matchmaker)
         self._save()  # a folder that cannot take the pool is found out now, and not hours in
 
     def _on_rollout_start(self) -> None:
@@ -172,7 +176,7 @@ class SelfPlayCallback(BaseCallback):
 
     def _on_training_end(self) -> None:
         self._follow_learner()
-        self.opponents.attachments[_RESULTS] = self.matchmaker.get_state()
+        self.pool.attachments[self._attachment] = self.matchmaker.get_state()
         self._save()
 
     def _follow_learner(self) -> None:

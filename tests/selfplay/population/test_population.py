@@ -255,6 +255,39 @@ def test_a_stored_pool_that_does_not_fit_is_refused_with_both_spaces(saved_elsew
             attempt()
 
 
+def test_a_pool_plays_another_game_only_on_request(tmp_path):
+    own, other = (zb.make("zoo/matrix", payoffs=scale * np.eye(2)) for scale in (1, 2))
+    pool = Population(own, max_size=5)
+    pool.add("a", RandomPolicy(), pinned=True, tags={"note": 1})
+    pool.add("b", RandomPolicy())
+    pool.spec.update_prob_list({"a": 0.25, "b": 0.75})
+    pool.save(tmp_path)
+    for game in (other, wrappers.NormalizeObservation(own, 0, 1), Bids()):
+        for attempt in (
+            pool.require_game,
+            lambda game: Population.load(tmp_path, game),
+            lambda game: Population.from_spec(pool.spec, game),
+            lambda game: Population.from_spec(pickle.loads(pickle.dumps(pool.spec)), game),
+        ):
+            with pytest.raises(zb.ZooBridgeError, match=r"for_game|observations"):
+                attempt(game)
+    assert Population.load(tmp_path, wrappers.TimeLimit(own, 3)).ids == ("a", "b")
+    moved = pool.for_game(other)
+    moved.require_game(other)
+    assert (moved.mixture, moved.max_size) == (pool.mixture, 5)
+    assert (moved.entry("a").pinned, moved.entry("a").tags) == (True, {"note": 1})
+    with pytest.raises(zb.ZooBridgeError, match="observations"):
+        pool.for_game("zoo/kuhn_poker")
+
+
+def test_meta_data_that_cannot_be_saved_is_refused(tmp_path):
+    pool = pool_of(GAME, a=RandomPolicy())
+    pool.spec.meta_data["optimizer"] = object()
+    with pytest.raises(zb.ZooBridgeError, match=r"'optimizer'.*JSON"):
+        pool.save(tmp_path)
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_evictions_and_replacements_reach_the_folder(tmp_path):
     pool = pool_of(GAME, max_size=2, a=constant(1), b=constant(2))
     pool.save(tmp_path)

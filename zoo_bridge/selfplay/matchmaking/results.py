@@ -19,6 +19,30 @@ RATING_DECAY = 0.999
 REMEMBERED_DEPARTURES = 1024
 
 
+def performance_rating(
+    ratings: Sequence[float], games: Sequence[float], scores: Sequence[float], prior: float = 0.0
+) -> float:
+    """The Elo rating at which the expected score is the actual one.
+
+    Args:
+        ratings: Each opponent's.
+        games: How many were played against each.
+        scores: The mean score against each, with a draw as 0.5.
+        prior: The rating of one imagined opponent. A draw with it keeps a clean sweep finite.
+
+    Examples:
+        >>> round(performance_rating([100], [10**6], [10 / 11]))
+        500
+    """
+    others, counts = np.array([prior, *ratings]), np.array([1.0, *games])
+    total = counts @ [0.5, *scores]
+
+    def surplus(rating: float) -> float:
+        return counts @ expit((rating - others) / ELO_PER_LOGIT) - total
+
+    return round(brentq(surplus, others.min() - 4000, others.max() + 4000), 6) + 0.0
+
+
 @dataclasses.dataclass
 class Record:
     """Decayed sums against one opponent. The `rated_` ones were last decayed at game `rated_at`."""
@@ -72,18 +96,14 @@ class Results:
         return record.score / record.games if record and record.games else 0.5
 
     def rating(self) -> float:
-        """The rating at which the expected score is the actual one."""
-        # One imagined draw with the newest copy of the learner keeps a clean sweep finite.
-        rows = [(self._last_inherited, 1.0, 0.5)]
-        for record in self.records.values():
-            kept = RATING_DECAY ** (self.played - record.rated_at)
-            rows.append((record.rating, kept * record.rated_games, kept * record.rated_score))
-        ratings, games, scores = np.array(rows).T
-
-        def surplus(rating: float) -> float:
-            return games @ expit((rating - ratings) / ELO_PER_LOGIT) - scores.sum()
-
-        return round(brentq(surplus, ratings.min() - 4000, ratings.max() + 4000), 6) + 0.0
+        """The learner's, by its recent games. Its newest copy in the pool is the prior."""
+        records = self.records.values()
+        return performance_rating(
+            [one.rating for one in records],
+            [one.rated_games * RATING_DECAY ** (self.played - one.rated_at) for one in records],
+            [one.rated_score / (one.rated_games or 1) for one in records],
+            self._last_inherited,
+        )
 
     def get_state(self) -> dict[str, Any]:
         return {

@@ -1,13 +1,14 @@
 """`Population`: named policies for one side of a game, and the live spec that mixes them."""
 
+import dataclasses
 import itertools
 import os
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, Self, cast
 
 from zoo_bridge.core import Env
-from zoo_bridge.core.errors import InvalidArgumentError, unknown_id, whole_number
+from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, unknown_id, whole_number
+from zoo_bridge.core.wrapper import Wrapper, layers
 from zoo_bridge.policies import Policy
 from zoo_bridge.selfplay.population.entry import Entry
 from zoo_bridge.selfplay.population.recipe import GameRecipe
@@ -15,8 +16,8 @@ from zoo_bridge.selfplay.population.spec import (
     SpecLike,
     StrategySpec,
     mixture_of,
+    origin_of,
     policy_for_spec,
-    recorded_spaces,
     set_checkpoint_dir,
     spec_for,
     storable_meta_data,
@@ -59,6 +60,7 @@ class Population:
         attachments: JSON data that is saved with the pool, such as its payoff table.
         recipe: The game's id, options and wrappers; `recipe.env` builds it. Your own game has to
             be given again, through `recipe.given(game)`. None for a pool from format version 1.
+        lost: The ids of the policies that `skip_damaged` left out, now or before an earlier save.
 
     Raises:
         UnknownIdError: The game has no such side.
@@ -77,10 +79,6 @@ class Population:
         ...     Population.load(folder).mixture
         {'first': 0.25, 'third': 0.75}
     """
-
-    # Older pickles lack these.
-    recipe: GameRecipe | None = None
-    _skipped: Mapping[str, bool] = {}
 
     def __init__(
         self,
@@ -116,7 +114,7 @@ class Population:
     def _start(self, stored: StoredPool[Policy], masked: bool | None) -> None:
         self.game_id, self.side, self.max_size = stored.game, stored.side, stored.max_size
         self.observation_space, self.action_space = stored.observation_space, stored.action_space
-        self.recipe, self._skipped = stored.recipe, stored.skipped
+        self.recipe, self.lost, self._skipped = stored.recipe, tuple(stored.lost), stored.skipped
         self.attachments: dict[str, Any] = dict(stored.attachments)
         self._validator = PolicyValidator(self.observation_space, self.action_space, masked)
         self._entries = {
@@ -183,10 +181,14 @@ class Population:
                 f"policies must be a mapping or a function of the id, not {policies!r}."
             )
         validate_meta_data(spec.policy_ids, spec.meta_data)
+        game = as_env(game)
         pool = cls(game, side, teams=teams)
-        if (recorded := recorded_spaces(spec)) is not None:
+        if (origin := origin_of(spec)) is not None:
             role = Role(pool.observation_space, pool.action_space, masked=False)
-            role.require_spaces(*recorded, str(pool.game_id))
+            role.require_spaces(
+                origin.observation_space, origin.action_space, origin.game, game.name
+            )
+            _require_game(origin.recipe, origin.game, game)
         pool.spec, pool._source = cast(StrategySpec, spec), policies
         for policy_id in spec.policy_ids:
             pool._fetch(policy_id)
@@ -205,15 +207,15 @@ class Population:
 
         Args:
             folder: What `save` wrote.
-            game: If given, the pool must fit it. Other options or wrappers get a warning.
+            game: If given, it must be the pool's own. For another, see `for_game`.
             policies: By id, the function of each `JaxPolicy` and the object of each host policy.
-            skip_damaged: Leave out, with a warning, policies whose weights are damaged or missing.
-                The next save takes them out of the manifest.
+            skip_damaged: Leave out the policies whose weights are damaged or missing, and scale
+                the others' probabilities to sum to 1. The pool lists them as `lost`.
 
         Raises:
             StorageError: The folder holds no pool, or a file in it is damaged or too new.
             InvalidArgumentError: A policy needs code that `policies` does not give.
-            IncompatibleError: The pool does not fit `game`, or `policies` does not fit the weights.
+            IncompatibleError: The pool is for another game, or `policies` does not fit it.
         """
         pool, stored = cls.__new__(cls), read_pool(folder, policies, skip_damaged)
         if game is None:
@@ -223,7 +225,7 @@ class Population:
             role = _role_in(game, stored)
             pool._start(stored, role.masked)
             pool._require_role(role, game.name)
-            pool._warn_of_another(game)
+            pool.require_game(game)
         set_checkpoint_dir(pool.spec, folder)
         return pool
 
@@ -232,33 +234,60 @@ class Population:
 
         Args:
             folder: Made if it is missing. What other processes have added to the same pool stays.
-            overwrite: Afterwards the folder holds just this pool, whatever it held before.
+            overwrite: Replace the pool that is in the folder, whichever that is.
 
         Raises:
             StorageError: The folder holds another pool or cannot be written. It is unchanged.
-            InvalidArgumentError: JSON cannot hold one of the `attachments`.
+            InvalidArgumentError: JSON cannot hold an attachment or the spec's `meta_data`.
         """
         entries = [self.entry(name) for name in self]
-        listed = self.spec.meta_data.get("prob_list")
-        stored = StoredPool(
-            identifier=self.spec.id,
-            game=self.game_id,
-            recipe=self.recipe,
-            side=self.side,
-            observation_space=self.observation_space,
-            action_space=self.action_space,
-            max_size=self.max_size,
-            meta_data=storable_meta_data(self.spec),
-            probabilities=None if listed is None or not entries else list(map(float, listed)),
-            entries=[StoredEntry(e.id, e.policy, e.pinned, e.uid, e.tags) for e in entries],
-            removed=self._removed,
-            attachments=self.attachments,
-            skipped=self._skipped,
-        )
+        stored = dataclasses.replace(self._stored(entries), meta_data=storable_meta_data(self.spec))
         # Noted first: a save that is interrupted may still have gone through.
         self._saved.update(entry.uid for entry in entries)
         write_pool(folder, stored, overwrite)
         set_checkpoint_dir(self.spec, folder)
+
+    def for_game(self, game: object) -> Self:
+        """A copy of the pool for another game, such as its own with other options.
+
+        Args:
+            game: As for `Population`. It must have the pool's spaces.
+
+        Returns:
+            A pool with the same policies, mixture, pins and tags, and with no attachments.
+
+        Raises:
+            IncompatibleError: The game has other spaces.
+        """
+        game, pool = as_env(game), type(self).__new__(type(self))
+        stored = self._stored([self.entry(name) for name in self])
+        role = _role_in(game, stored)
+        self._require_role(role, game.name)
+        empty = dataclasses.replace(
+            self._stored([]),
+            identifier=self.side or game.name,
+            game=game.name,
+            recipe=GameRecipe.of(game),
+            attachments={},
+            skipped={},
+        )
+        pool._start(empty, role.masked)
+        for one in stored.entries:
+            pool.add(one.id, one.policy, pinned=one.pinned, tags=one.tags)
+        if stored.probabilities is not None:
+            pool.spec.update_prob_list(self.mixture)
+        return pool
+
+    def require_game(self, game: Env) -> None:
+        """Refuse any game but the pool's own.
+
+        Args:
+            game: It may have further wrappers around it that leave observations and actions alone.
+
+        Raises:
+            IncompatibleError: It is another game, or has other options, rules or wrappers.
+        """
+        _require_game(self.recipe, self.game_id, game)
 
     def add(
         self,
@@ -355,7 +384,27 @@ class Population:
         return len(self.spec.policy_ids)
 
     def __repr__(self) -> str:
-        return f"<Population for {self.side or 'any side'} of {self.game_id}: {self.ids}>"
+        lost = f", and lost {self.lost}" if self.lost else ""
+        return f"<Population for {self.side or 'any side'} of {self.game_id}: {self.ids}{lost}>"
+
+    def _stored(self, entries: list[Entry]) -> StoredPool[Policy]:
+        """The pool as plain data, with all its entries or with none, and no `meta_data`."""
+        listed = self.spec.meta_data.get("prob_list")
+        return StoredPool(
+            identifier=self.spec.id,
+            game=self.game_id,
+            recipe=self.recipe,
+            side=self.side,
+            observation_space=self.observation_space,
+            action_space=self.action_space,
+            max_size=self.max_size,
+            probabilities=None if listed is None or not entries else list(map(float, listed)),
+            entries=[StoredEntry(e.id, e.policy, e.pinned, e.uid, e.tags) for e in entries],
+            removed=self._removed,
+            attachments=self.attachments,
+            lost=self.lost,
+            skipped=self._skipped,
+        )
 
     def _revision(self) -> tuple[object, ...]:
         """Changes with the policies and their mixture, also after a direct edit of the spec."""
@@ -383,15 +432,7 @@ class Population:
     def _require_role(self, role: Role, where: str) -> None:
         role.require_spaces(self.observation_space, self.action_space, self.game_id, where)
 
-    def _warn_of_another(self, game: Env) -> None:
-        given = GameRecipe.of(game)
-        if self.recipe and given and (difference := self.recipe.difference(given)):
-            remedy = "" if self.recipe.needs_game else " Its own game is pool.recipe.env."
-            warnings.warn(
-                f"The pool was made for {self.recipe}, and this game differs: {difference}."
-                + remedy,
-                stacklevel=3,
-            )
+    _warn_of_another = require_game
 
     def _new_serial(self) -> int:
         self._next_serial += 1
@@ -400,6 +441,7 @@ class Population:
     def _hold(self, entry: Entry) -> None:
         self._drop(entry.id)
         self._entries[entry.id] = entry
+        self.lost = tuple(name for name in self.lost if name != entry.id)
         if self._expected is not None and self._expected.architecture == entry.architecture:
             self._expected = None
 
@@ -432,9 +474,24 @@ class Population:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if "_admission" in state:  # its name in older pickles
-            self._validator = vars(self).pop("_admission")
         self._adopt(self.spec)
+
+
+def _require_game(recipe: GameRecipe | None, name: str | None, game: Env) -> None:
+    """A pool of format version 1 has no `recipe`, and knows only its game's `name`."""
+    differences = [None if name in (None, game.name) else f"it is {game.name}"]
+    if recipe is not None:
+        differences = []
+        for layer in layers(game.plain()):
+            differences.append(recipe.difference(GameRecipe.of(layer)))
+            if not (differences[-1] and isinstance(layer, Wrapper)) or layer.changes_play:
+                break
+    if differences[-1]:
+        own = "" if recipe is None or recipe.needs_game else ", which is pool.recipe.env"
+        raise IncompatibleError(
+            f"The pool was made for {recipe or name}, and this game differs: {differences[0]}. "
+            f"Give its own game{own}. To play this one all the same, use pool.for_game(game)."
+        )
 
 
 def _role_in(game: Env, stored: StoredPool[Policy]) -> Role:

@@ -5,9 +5,7 @@ The functions that take a `SpecLike` are not methods, because they serve MALib's
 
 import copy
 import inspect
-import json
 import os
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -26,6 +24,7 @@ from zoo_bridge.selfplay.population.storage import (
     read_manifest,
     read_policy,
 )
+from zoo_bridge.storage.documents import json_copy
 from zoo_bridge.storage.files import as_folder
 
 _REQUIRED_KEYS = ("policy_cls", "kwargs", "experiment_tag")
@@ -296,30 +295,28 @@ def spec_for(stored: StoredPool[Policy]) -> StrategySpec:
     return StrategySpec(stored.identifier, [entry.id for entry in stored.entries], meta_data)
 
 
-def recorded_spaces(spec: SpecLike) -> tuple[Space, Space, str | None] | None:
-    """The spaces and the game of the pool that a spec stands for, if it stands for one."""
+def origin_of(spec: SpecLike) -> StoredPool[Any] | None:
+    """The game and the spaces of the pool that a spec stands for, if it stands for one."""
     meta_data = spec.meta_data
-    if meta_data["policy_cls"] is untrained_policy:
-        observation_space, action_space = (meta_data["kwargs"][name] for name in _SPACES)
-        return observation_space, action_space, meta_data["experiment_tag"]
+    if (pool := getattr(spec, "_pool", None)) is not None:
+        return pool._stored([])
     folder = meta_data.get("checkpoint_dir") if isinstance(spec, StrategySpec) else None
-    if folder is None or not (as_folder(folder) / MANIFEST).is_file():
-        return None
-    stored = read_manifest(folder)
-    return stored.observation_space, stored.action_space, stored.game
+    if folder is not None and (as_folder(folder) / MANIFEST).is_file():
+        return read_manifest(folder)
+    if meta_data["policy_cls"] is untrained_policy:
+        return StoredPool(identifier=spec.id, **{key: meta_data["kwargs"][key] for key in _SPACES})
+    return None
 
 
 def storable_meta_data(spec: SpecLike) -> dict[str, Any]:
-    """The part of a spec's meta data that JSON can hold. What else there is gets a warning."""
+    """A spec's meta data as JSON, without what is made anew on loading."""
 
     def storable(items: Mapping[str, Any], skipped: tuple[str, ...]) -> dict[str, Any]:
-        kept = {}
-        for key in items.keys() - set(skipped):
-            try:
-                kept[key] = json.loads(json.dumps(items[key], allow_nan=False))
-            except (TypeError, ValueError):
-                warnings.warn(f"The spec's {key!r} is not JSON, so it is not saved.", stacklevel=4)
-        return {key: kept[key] for key in items if key in kept}
+        return {
+            key: json_copy(value, f"To be saved, {key!r} in the spec's meta_data must be one that")
+            for key, value in items.items()
+            if key not in skipped
+        }
 
     recipe = storable(spec.meta_data["kwargs"] or {}, _SPACES)
     return storable({**spec.meta_data, "kwargs": recipe}, _NOT_STORED)

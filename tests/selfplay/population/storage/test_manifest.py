@@ -101,7 +101,7 @@ FLOAT_BOX = {"type": "Box", "shape": [5], "low": 0, "high": 1, "dtype": "float32
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"version": 3, "policies": "of another form"}, "version 3.*newer.*Upgrade"),
+        ({"version": 4, "policies": "of another form"}, "version 4.*newer.*Upgrade"),
         ({"recipe": {"id": "zoo/matrix", "wrappers": ["os.system"]}}, "may list.*not 'os.system'"),
         ({"recipe": {"id": "zoo/matrix", "wrappers": ["TimeLimit"]}}, "TimeLimit.*max_steps"),
         ({"format": "zoo_bridge league"}, "not a zoo_bridge pool"),

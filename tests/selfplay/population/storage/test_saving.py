@@ -14,7 +14,7 @@ from tests.selfplay.population.storage.pools import (
 )
 from zoo_bridge.core.errors import InvalidArgumentError, StorageError, UnknownIdError
 from zoo_bridge.selfplay import Population
-from zoo_bridge.selfplay.population.storage import read_policy, read_pool, write_pool
+from zoo_bridge.selfplay.population.storage import delete_pool, read_policy, read_pool, write_pool
 
 A, B, C = entry("a", 1), entry("b", 2), entry("c", 3)
 
@@ -91,8 +91,9 @@ def test_a_different_pool_is_overwritten_only_on_request(tmp_path, other, messag
 
 def test_a_manifest_that_cannot_be_read_is_not_saved_over(tmp_path):
     (tmp_path / "manifest.json").write_text('{"name": "my web app"}')
-    with pytest.raises(StorageError, match="Nothing was saved"):
-        write_pool(tmp_path, pool_of(A))
+    for overwrite in (False, True):
+        with pytest.raises(StorageError, match="Nothing was saved"):
+            write_pool(tmp_path, pool_of(A), overwrite)
     with pytest.raises(StorageError, match="Cannot save"):
         write_pool(tmp_path / "manifest.json", pool_of(A))
     assert list(files_in(tmp_path).values()) == [b'{"name": "my web app"}']
@@ -116,15 +117,16 @@ def test_damaged_weights_are_named_and_the_rest_loads(tmp_path):
     named = f"(?s)'a'.*{flipped.stem}.*damaged.*'b'.*{missing.stem}.*missing"
     with pytest.raises(StorageError, match=f"{named}.*skip_damaged"):
         read_pool(tmp_path, example)
-    with pytest.warns(UserWarning, match=named):
-        rest = read_pool(tmp_path, example, skip_damaged=True)
+    rest = read_pool(tmp_path, example, skip_damaged=True)
+    assert rest.lost == ("a", "b")
     assert ([one.id for one in rest.entries], rest.probabilities) == (["c"], (1.0,))
     assert read_policy(tmp_path, "c", example).weights[0] == 3
+    changed = flipped.read_bytes()
     write_pool(tmp_path, whole)  # a process that still has the weights mends the folder
+    assert changed in files_in(tmp_path).values()
     assert numbers(tmp_path) == [("a", 1), ("b", 2), ("c", 3)]
 
 
-@pytest.mark.filterwarnings("ignore:1 of the policies")
 def test_saving_without_a_damaged_policy_leaves_a_folder_that_loads(tmp_path):
     write_pool(tmp_path, pool_of(A, B))
     damaged = weight_file(tmp_path, "a")
@@ -133,14 +135,15 @@ def test_saving_without_a_damaged_policy_leaves_a_folder_that_loads(tmp_path):
     rest.save(tmp_path)
     rest.save(tmp_path)
     assert (numbers(tmp_path), damaged.read_bytes()) == ([("b", 2)], b"perhaps to be rescued")
+    assert Population.load(tmp_path, policies=example).lost == ("a",)
     write_pool(tmp_path, pool_of(A, B))  # from a process that still has the weights
     rest.save(tmp_path)
+    assert Population.load(tmp_path, policies=example).lost == ()
     assert numbers(tmp_path) == [("a", 1), ("b", 2)]
 
 
-@pytest.mark.filterwarnings("ignore:.*had no manifest")
 @pytest.mark.parametrize("manifest", ["lost", "older"])
-def test_weights_that_no_manifest_lists_are_deleted_only_by_overwrite(tmp_path, manifest):
+def test_weights_that_no_manifest_lists_are_never_deleted(tmp_path, manifest):
     path = tmp_path / "manifest.json"
     write_pool(tmp_path, pool_of())
     older = path.read_bytes()
@@ -153,7 +156,56 @@ def test_weights_that_no_manifest_lists_are_deleted_only_by_overwrite(tmp_path, 
     assert (numbers(tmp_path), len(files_in(tmp_path))) == ([("a", 1), ("b", 2)], 3)
     path.unlink()
     write_pool(tmp_path, pool_of(C), overwrite=True)
-    assert set(files_in(tmp_path)) == {path, weight_file(tmp_path, "c")}
+    path.write_bytes(newer)
+    assert numbers(tmp_path) == [("a", 1), ("b", 2)]
+
+
+@pytest.mark.parametrize(
+    "discard",
+    [
+        lambda folder: write_pool(folder, pool_of(removed=[A.uid, B.uid, C.uid])),
+        lambda folder: write_pool(folder, pool_of(), overwrite=True),
+        delete_pool,
+    ],
+)
+def test_only_listed_and_unchanged_files_are_deleted(tmp_path, discard):
+    write_pool(folder := tmp_path / "pool", pool_of(A, B, C))
+    ours, changed, linked = (weight_file(folder, name) for name in "abc")
+    changed.write_text("tuned by hand")
+    linked.symlink_to(linked.rename(tmp_path / "elsewhere"))
+    for name in (".journal", "notes.txt", f"weights/{'0' * 64}.safetensors"):
+        (folder / name).write_text("mine")
+    expected = files_in(tmp_path)
+    discard(folder)
+    found = files_in(tmp_path)
+    del expected[ours], expected[folder / "manifest.json"]
+    found.pop(folder / "manifest.json", None)
+    assert found == expected
+
+
+def test_a_deleted_pool_leaves_nothing(tmp_path):
+    write_pool(tmp_path / "pool", pool_of(A, B))
+    delete_pool(tmp_path / "pool")
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("name", ["manifest.json", "weights", ".zoo_bridge_journal"])
+def test_nothing_is_written_through_a_link(tmp_path, name):
+    write_pool(folder := tmp_path / "pool", pool_of(A))
+    (folder / ".zoo_bridge_journal").touch()
+    (folder / name).symlink_to((folder / name).rename(tmp_path / "shared"))
+    before = files_in(tmp_path)
+    for overwrite in (False, True):
+        with pytest.raises(StorageError, match="is a link"):
+            write_pool(folder, pool_of(B, removed=[A.uid]), overwrite)
+    assert (files_in(tmp_path), numbers(folder)) == (before, [("a", 1)])
+
+
+def test_overwrite_replaces_a_manifest_that_was_cut_short(tmp_path):
+    write_pool(tmp_path, pool_of(A))
+    (tmp_path / "manifest.json").write_bytes((tmp_path / "manifest.json").read_bytes()[:99])
+    write_pool(tmp_path, pool_of(B), overwrite=True)
+    assert numbers(tmp_path) == [("b", 2)]
 
 
 def test_what_is_not_there(tmp_path):

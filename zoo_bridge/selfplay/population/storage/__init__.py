@@ -19,7 +19,7 @@ from zoo_bridge.selfplay.population.storage.policy_file import (
     encode_policy,
     needs_code,
 )
-from zoo_bridge.selfplay.population.storage.save import write_pool
+from zoo_bridge.selfplay.population.storage.save import delete_pool, write_pool
 
 __all__ = [
     "MANIFEST",
@@ -29,6 +29,7 @@ __all__ = [
     "StoredEntry",
     "StoredPool",
     "decode_policy",
+    "delete_pool",
     "encode_policy",
     "needs_code",
     "normalized",

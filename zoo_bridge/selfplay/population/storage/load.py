@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import os
-import warnings
 from pathlib import Path
 
 from zoo_bridge.core.errors import StorageError, unknown_id
@@ -48,7 +47,8 @@ def read_pool(
         folder: What `write_pool` wrote.
         policies: A mapping or a function of the id. It is asked only for policies that have code
             of their own, and the stored weights are put into a copy of what it gives.
-        skip_damaged: Leave out, with a warning, the policies whose files are damaged or missing.
+        skip_damaged: Leave out the policies whose files are damaged or missing, and list them
+            as `lost`.
     """
     path = as_folder(folder)
     pool, files = _read_one_save(path, None)
@@ -59,14 +59,13 @@ def read_pool(
         except StorageError as error:
             damaged.append(str(error))
             skipped[entry.uid] = isinstance(files.get(entry.policy.checksum or ""), StorageError)
-    if damaged:
+    if damaged and not skip_damaged:
         heading = f"{len(damaged)} of the policies in {path} cannot be loaded:"
-        report = "\n".join([heading, *damaged])
-        if not skip_damaged:
-            raise DamagedPoolError(report + DamagedPoolError._REMEDY)
-        warnings.warn(report, stacklevel=2)
+        raise DamagedPoolError("\n".join([heading, *damaged]) + DamagedPoolError._REMEDY)
+    ids = (*pool.lost, *(entry.id for entry in pool.entries))
+    lost = tuple(name for name in dict.fromkeys(ids) if name not in loaded)
     pool = pool.with_entries([entry for entry in pool.entries if entry.id in loaded])
-    return dataclasses.replace(pool.with_policies([*loaded.values()]), skipped=skipped)
+    return dataclasses.replace(pool.with_policies([*loaded.values()]), lost=lost, skipped=skipped)
 
 
 def read_policy(folder: str | os.PathLike[str], id: str, policies: PolicySource = None) -> Policy:

@@ -17,6 +17,7 @@ from zoo_bridge.storage.documents import Format, is_rounded_distribution
 from zoo_bridge.storage.records import Record
 
 MANIFEST = "manifest.json"
+FORMAT_NAME = "zoo_bridge pool"
 MAX_POOL_SIZE = 50_000
 
 # A `Policy` in memory, or the `Reference` that a manifest has in its place.
@@ -54,6 +55,7 @@ class StoredPool(Generic[P]):
         removed: The uids of entries that were evicted, removed or given new weights. A save keeps
             every other entry that it finds in the folder.
         attachments: JSON by name, such as a payoff table.
+        lost: The ids of policies that were left out because they could not be loaded.
         skipped: By uid, the entries that could not be loaded, and whether their file was damaged.
             A save takes them out of the manifest and leaves their files.
     """
@@ -70,6 +72,7 @@ class StoredPool(Generic[P]):
     entries: Sequence[StoredEntry[P]] = ()
     removed: Collection[str] = ()
     attachments: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    lost: Sequence[str] = ()
     skipped: Mapping[str, bool] = dataclasses.field(default_factory=dict)
 
     def with_policies(self, policies: Sequence[Q]) -> "StoredPool[Q]":
@@ -117,6 +120,7 @@ class _PoolRecord(Record):
     meta_data: dict = pydantic.Field(default_factory=dict)
     attachments: dict = pydantic.Field(default_factory=dict)
     removed: list[str] = pydantic.Field(default_factory=list)
+    lost: list[str] = pydantic.Field(default_factory=list)  # since version 3
 
     @property
     def probabilities(self) -> list[float] | None:
@@ -137,7 +141,7 @@ class _PoolRecord(Record):
         return self
 
 
-_FORMAT = Format("zoo_bridge pool", 2, _PoolRecord)
+_FORMAT = Format(FORMAT_NAME, 3, _PoolRecord)
 
 
 def encode_manifest(pool: StoredPool[Reference]) -> bytes:
@@ -167,6 +171,7 @@ def encode_manifest(pool: StoredPool[Reference]) -> bytes:
         "meta_data": pool.meta_data,
         "attachments": pool.attachments,
         "removed": list(pool.removed),
+        "lost": list(pool.lost),
     }
     return _FORMAT.encode(fields)
 
@@ -194,6 +199,7 @@ def decode_manifest(data: bytes, where: str) -> StoredPool[Reference]:
         entries=tuple(entries),
         removed=tuple(uid for uid in record.removed if uid not in uids),
         attachments=record.attachments,
+        lost=tuple(record.lost),
     )
 
 

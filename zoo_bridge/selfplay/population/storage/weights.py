@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import re
 from pathlib import Path
 
 from zoo_bridge.core.errors import StorageError
@@ -10,7 +9,6 @@ from zoo_bridge.storage.arrays import MAX_ARRAY_FILE_BYTES
 from zoo_bridge.storage.files import read_limited
 
 WEIGHTS = "weights"
-_FILE_NAME = re.compile(r"([0-9a-f]{64})\.safetensors")
 
 
 def checksum_of(data: bytes) -> str:
@@ -47,7 +45,8 @@ def _verify(folder: Path, checksum: str, stamp: tuple[int, ...]) -> None:
     read_weight_file(folder, checksum)
 
 
-def stored_checksums(folder: Path) -> set[str]:
-    """Those of all the weight files in a pool's folder, listed or not."""
-    names = (_FILE_NAME.fullmatch(path.name) for path in (folder / WEIGHTS).glob("*"))
-    return {match[1] for match in names if match}
+def delete_weight_file(folder: Path, checksum: str) -> None:
+    """Delete the file if it is as it was saved. A changed one, or a link, is not ours."""
+    path = weight_path(folder, checksum)
+    if not (path.is_symlink() or path.parent.is_symlink()) and is_intact(folder, checksum):
+        path.unlink()
