@@ -2,6 +2,9 @@
 
 import os
 import signal
+import subprocess
+import sys
+import textwrap
 import time
 import traceback
 from pathlib import Path
@@ -11,6 +14,13 @@ def script_variables():
     """The environment in which a script that runs by its path can import `tests`."""
     paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
     return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
+def run_python(code):
+    """Run `code` in an interpreter of its own, which must succeed."""
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    done = subprocess.run(command, env=script_variables(), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def fork(function, *arguments):

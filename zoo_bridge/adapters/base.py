@@ -1,6 +1,7 @@
 """What every adapter offers beside its consumer's API."""
 
 import copy
+import enum
 import functools
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -36,6 +37,14 @@ _CONSUMERS_KEYS = frozenset(
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
+class StatisticsSource(enum.Enum):
+    """Where an adapter's running statistics are from, if not from training on it."""
+
+    GIVEN = enum.auto()  # to `set_statistics`
+    OTHER_ENV = enum.auto()  # copied by SB3 for an evaluation, and frozen until a model learns here
+    UNTRAINED_PLAY = enum.auto()  # gathered while an untrained model was scored
+
+
 def all_or_nothing(method: Method) -> Method:
     """Undo a call that does not return, as on Ctrl-C. It must rebind attributes, not edit them."""
 
@@ -64,8 +73,8 @@ class Adapter:
     metadata: dict[str, Any]
     # The attributes that change as games are played, by their keys in a saved state.
     _HOST_STATE: ClassVar[Mapping[str, str]] = {}
-    _keeps_statistics = False  # an SB3 model has learned with them, so the next reset keeps them
-    _borrows_statistics = False  # they are frozen copies of those of an SB3 model's environment
+    _keeps_statistics = False  # through seeded resets, since an SB3 model may have learned on them
+    _statistics_source: StatisticsSource | None = None
 
     def _attach(self, runner: Runner, render_mode: str | None, strict: bool) -> None:
         game = runner.env
@@ -119,6 +128,7 @@ class Adapter:
         self._runner.restore(state)
         for key, name in self._HOST_STATE.items():
             setattr(self, name, host[key])
+        self._statistics_source = None
 
     def get_statistics(self) -> dict[str, PyTree]:
         """The running statistics of the stack's wrappers, as NumPy arrays."""
@@ -134,7 +144,9 @@ class Adapter:
             frozen: True stops their updates, and False resumes them.
         """
         self._runner.set_statistics(statistics, frozen)
-        self._borrows_statistics = False
+        borrowed = self._statistics_source is StatisticsSource.OTHER_ENV
+        if borrowed or "observation" in (statistics or ()):
+            self._statistics_source = StatisticsSource.GIVEN
 
     def set_params(self, params: PyTree) -> None:
         """Change the game's parameters from the next step on, without a recompile.
@@ -211,9 +223,8 @@ class Adapter:
         return {**changes[1], **dict.fromkeys(hidden)}, {**changes[0]}
 
     def _reset_games(self, seed: Seeds, seeded: bool) -> StepOutput:
-        if seeded and self._keeps_statistics and self.get_statistics():
+        if seeded and self._keeps_statistics and self._runner.running and self.get_statistics():
             self._runner.set_statistics(None, None)  # as the ones that a seeded reset starts from
-        self._keeps_statistics = False
         return self._runner.reset(seed)
 
     def _warn_of(self, options: Collection[str] | None) -> None:

@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from zoo_bridge.adapters import attributes, sb3_hooks  # noqa: F401 (SB3 takes this adapter too)
+from zoo_bridge.adapters import attributes, sb3_boards, sb3_guards
 from zoo_bridge.adapters.arrays import as_list
 from zoo_bridge.adapters.base import all_or_nothing
 from zoo_bridge.adapters.single import SingleCopyAdapter
@@ -31,12 +31,20 @@ class GymnasiumAdapter(SingleCopyAdapter, gymnasium.Env):
         (self._agent,) = env.agents
         self.observation_space = self._observation_spaces[self._agent]
         self.action_space = self._action_spaces[self._agent]
+        sb3_boards.support(self.observation_space)
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        sb3_boards.support(self.observation_space)  # this may be another process
 
     @all_or_nothing
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         self._warn_of(options)
+        if frames := sb3_guards.sb3_frames():
+            self._keeps_statistics = True
+            sb3_guards.check_reset(self, frames)
         output = self._start(seed)
         gymnasium.Env.reset(self, seed=None if seed is None else int(seed))
         return self._observation(output, self._agent), self._info(output, self._agent)

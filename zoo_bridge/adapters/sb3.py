@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from jax import Array
 from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecMonitor
 from stable_baselines3.common.vec_env.base_vec_env import (
     VecEnv,
     VecEnvIndices,
@@ -16,7 +17,7 @@ from stable_baselines3.common.vec_env.base_vec_env import (
     VecEnvStepReturn,
 )
 
-from zoo_bridge.adapters import attributes, sb3_hooks
+from zoo_bridge.adapters import attributes, sb3_boards, sb3_guards
 from zoo_bridge.adapters.arrays import as_list, rows
 from zoo_bridge.adapters.base import all_or_nothing
 from zoo_bridge.adapters.slots import SlotAdapter
@@ -77,6 +78,8 @@ class SB3Adapter(SlotAdapter, VecEnv):
         "next_seeds": "_next_seeds",
         "reset_infos": "reset_infos",
     }
+    _keeps_statistics = True  # as a `VecNormalize` does
+    _recorded: StepOutput | None = None
 
     def __init__(
         self,
@@ -108,6 +111,12 @@ class SB3Adapter(SlotAdapter, VecEnv):
         metadata = self.metadata
         VecEnv.__init__(self, self.num_envs, self._slot_observation_space, self._slot_action_space)
         self.metadata = metadata
+        sb3_guards.record_inputs(self.action_space, self)
+        sb3_boards.support(self.observation_space)
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        sb3_boards.support(self.observation_space)  # this may be another process
 
     def seed(self, seed: Seeds = None) -> Sequence[int | None]:
         """Seed copy `i` with `seed + i` at the next reset. Returns each slot's seed."""
@@ -119,19 +128,34 @@ class SB3Adapter(SlotAdapter, VecEnv):
     @all_or_nothing
     def reset(self) -> VecEnvObs:
         self._warn_of(sorted({name for options in self._options for name in options or ()}))
+        sb3_guards.check_reset(self, sb3_guards.sb3_frames())
         observed = self._reset_games(self._next_seeds, self._next_seeds[0] is not None).observed
         self._next_seeds = seeds_per_copy(None, self.num_copies)
-        self._actions = None
+        self._actions = self._recorded = None
         self._reset_options()
         self.reset_infos = self._infos(observed, np.arange(self.num_envs))
         self._show()
         return self._typed(observed.observation)
 
+    def replay(self, output: StepOutput) -> None:
+        """Let the next step ignore its actions and give `output`, a step of a compiled rollout.
+
+        SB3's wrappers thus see steps that the games have already played.
+        """
+        self._recorded = output
+
     def step_async(self, actions: np.ndarray) -> None:
-        self._actions = self._checked(actions)
+        if self._recorded is None:
+            self._actions = self._checked(actions)
+
+    def step_wait(self) -> VecEnvStepReturn:
+        if self._recorded is None:
+            return self._play()
+        output, self._recorded = self._recorded, None
+        return self._results(output)
 
     @all_or_nothing
-    def step_wait(self) -> VecEnvStepReturn:
+    def _play(self) -> VecEnvStepReturn:
         self._runner.require_running("step")
         if self._actions is None:
             raise ResetNeededError("step_wait has no step to wait for. Call step_async first.")
@@ -193,7 +217,8 @@ class SB3Adapter(SlotAdapter, VecEnv):
 
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
         # A `VecMonitor` replaces our figures, so to it there is no `Monitor`.
-        wrapped = wrapper_class is Monitor and not sb3_hooks.making_vec_monitor.get()
+        askers = [frame.f_globals["__name__"] for frame in sb3_guards.sb3_frames()]
+        wrapped = wrapper_class is Monitor and VecMonitor.__module__ not in askers
         return [wrapped and self._monitor for _ in self._get_indices(indices)]
 
     def _infos(

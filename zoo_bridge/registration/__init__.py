@@ -8,8 +8,7 @@ from collections.abc import Iterable
 from functools import partial
 from types import ModuleType
 
-from wrapt import register_post_import_hook
-
+from zoo_bridge._process import when_imported
 from zoo_bridge.registration.ids import KNOWN_IDS
 
 __all__ = ["register", "registered_id"]
@@ -37,8 +36,8 @@ def register(*env_ids: str) -> None:
         >>> gymnasium.registry.pop("my_suite/Maze-v0").kwargs
         {'env_id': 'my_suite/Maze-v0'}
     """
-    register_post_import_hook(partial(_with_gymnasium, env_ids), "gymnasium")
-    register_post_import_hook(partial(_with_pettingzoo, env_ids), "pettingzoo")
+    when_imported("gymnasium", partial(_with_gymnasium, env_ids))
+    when_imported("pettingzoo", partial(_with_pettingzoo, env_ids))
 
 
 def _with_gymnasium(env_ids: Iterable[str], gymnasium: ModuleType) -> None:

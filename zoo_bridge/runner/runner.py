@@ -71,6 +71,10 @@ class Runner:
         return self.placement.devices
 
     @property
+    def running(self) -> bool:
+        return bool(self._state.copies)
+
+    @property
     def output_shapes(self) -> StepOutput:
         """The shapes and dtypes of what a step returns."""
         return self._state.program.output.template
