@@ -85,7 +85,10 @@ def test_a_document_inside_another_has_only_a_version():
         ({"players": []}, ": a club needs a player"),
         ({"players": [{}] * 3}, ": 'players' has 3 entries, and the limit is 2"),
         ({"players": ["a"]}, r", players\[0\] must be an object, not 'a'"),
-        ({"players": [{"nmae": "a"}]}, r", players\[0\] lacks the field 'name'.*'nmae'"),
+        (
+            {"players": [{"nmae": "a"}]},
+            r", players\[0\] has the unknown field 'nmae'. Did you mean 'name'",
+        ),
         ({"players": [{"name": "a", "rating": "1"}]}, ".*'rating' must be a number, not '1'"),
         ({"players": [{"name": "a", "rating": 10**400}]}, ".*'rating' must be a number"),
         ({"players": [{"name": "a", "games": 1.5}]}, ".*'games' must be a whole number"),

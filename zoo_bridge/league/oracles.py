@@ -174,7 +174,7 @@ class SB3Oracle:
         gamma = self.options.get("gamma", settings.ppo.get("gamma", 0.99))
         with (
             torch_threads(self.threads),
-            _training_env(task, self.num_envs, gamma, bool(settings.shaping)) as (venv, pools),
+            _training_env(task, self.num_envs, gamma, bool(settings.shaping)) as (venv, pools, _),
         ):
             learner = Learner(task.game, venv, settings, task.seed, self.algorithm, self.options)
             untrained = from_sb3(learner.model, self.deterministic)
@@ -270,6 +270,7 @@ def _answer(job: tuple[Oracle, ResponseTask]) -> Policy:
 class _TrainingEnv(NamedTuple):
     venv: "SB3Adapter"
     pools: tuple[Population, ...]
+    blank_statistics: dict[str, Any]
 
 
 # An environment serves one task after another, because compiling takes longer than learning.
@@ -281,15 +282,16 @@ _MAX_IDLE_ENVS = 4
 def _training_env(
     task: ResponseTask, copies: int, gamma: float, shaped: bool
 ) -> Iterator[_TrainingEnv]:
-    """The task's game. A seeded reset leaves nothing of the last task in it."""
+    """The task's game. After a seeded reset, nothing of the last task is left in it."""
     key = fingerprint(task.game), tuple(task.teams.items()), task.side, copies, gamma, shaped
     if reused := _IDLE_ENVS.pop(key, None):
         for pool in reused.pools:
             task._fill(pool)
+        reused.venv.set_statistics(reused.blank_statistics)
     else:
         env = task.env()
         venv = to_sb3(for_training(env, gamma, shaped), copies, monitor=False)
-        reused = _TrainingEnv(venv, env.populations)
+        reused = _TrainingEnv(venv, env.populations, venv.get_statistics())
     yield reused
     _IDLE_ENVS[key] = reused
     if len(_IDLE_ENVS) > _MAX_IDLE_ENVS:

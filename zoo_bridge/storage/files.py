@@ -75,7 +75,7 @@ def remove_partial_files(folder: Path) -> None:
 def locked(folder: Path) -> Iterator[None]:
     """Hold `folder` for one save, after waiting for other savers."""
     busy = f"Another process has been saving to {folder} for {LOCK_SECONDS} seconds."
-    with _holding(folder, LOCK_SECONDS, busy), _reporting(folder):
+    with _holding(folder, LOCK_SECONDS, busy), reporting(folder):
         yield
 
 
@@ -87,8 +87,11 @@ def only_writer(folder: Path) -> contextlib.AbstractContextManager[None]:
 @contextlib.contextmanager
 def _holding(folder: Path, seconds: float, busy: str) -> Iterator[None]:
     """Create `folder` and be its only writer. The lock ends with the process that holds it."""
-    lock = filelock.FileLock(folder / ".lock", timeout=seconds)
-    with _reporting(folder):
+    path = folder / ".lock"
+    lock = filelock.FileLock(path, timeout=seconds)
+    with reporting(folder):
+        if path.is_symlink():
+            raise StorageError(f"{path} is a link, and not the file of a lock. Remove it.")
         folder.mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire()
@@ -102,7 +105,8 @@ def _holding(folder: Path, seconds: float, busy: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _reporting(folder: Path) -> Iterator[None]:
+def reporting(folder: Path) -> Iterator[None]:
+    """A block in which the system's errors become a `StorageError` that names the folder."""
     try:
         yield
     except OSError as error:

@@ -1,14 +1,15 @@
 """Typed JSON objects that people may edit: lenient about spelling, strict about meaning."""
 
+import difflib
 import functools
 import reprlib
 from collections.abc import Collection
 from typing import TypeVar
 
 import pydantic
-from pydantic_core import ErrorDetails
+from pydantic_core import ErrorDetails, PydanticCustomError
 
-from zoo_bridge.core.errors import StorageError
+from zoo_bridge.core.errors import StorageError, ZooBridgeError
 
 R = TypeVar("R")
 
@@ -40,6 +41,13 @@ class Record(pydantic.BaseModel):
         if not isinstance(values, dict):
             return values
         values = dict(values)
+        unknown = [name for name in values if name not in cls.model_fields]
+        if unknown and cls.model_config["extra"] == "forbid":
+            spelled = str(unknown[0])[:80].lower()
+            nearest = difflib.get_close_matches(spelled, cls.model_fields, n=1)
+            hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+            context = {"name": reprlib.repr(unknown[0]), "hint": hint}
+            raise PydanticCustomError("unknown", "has the unknown field {name}.{hint}", context)
         for name, field in cls.model_fields.items():
             value = values.get(name)
             if value is None:
@@ -49,13 +57,15 @@ class Record(pydantic.BaseModel):
         return values
 
 
-def validate(record: type[R], values: object, where: str) -> R:
-    """JSON values as a record, or a `StorageError` that names the first few mistakes in them."""
+def validate(
+    record: type[R], values: object, where: str, kind: type[ZooBridgeError] = StorageError
+) -> R:
+    """JSON values as a record, or an error of that `kind` that names the first few mistakes."""
     try:
         return _adapter(record).validate_python(values)  # type: ignore[arg-type]
     except pydantic.ValidationError as error:
         mistakes = error.errors(include_url=False)[:3]
-        raise StorageError(" ".join(_explain(one, where) for one in mistakes)) from None
+        raise kind(" ".join(_explain(one, where) for one in mistakes)) from None
 
 
 _adapter = functools.cache(pydantic.TypeAdapter)
@@ -74,11 +84,14 @@ def _explain(mistake: ErrorDetails, where: str) -> str:
 
     kind, path = mistake["type"], mistake["loc"]
     if kind == "value_error":  # raised by a record's own validator
-        return f"{place(path)}: {str(mistake['ctx']['error']).removesuffix('.')}."
+        text = str(mistake["ctx"]["error"])
+        if path and text.startswith(f"{path[-1]} "):  # it names its field by itself
+            path = path[:-1]
+        return f"{place(path)}: {text}{'' if text.endswith(('.', '?')) else '.'}"
     if kind == "missing":
         return f"{place(path[:-1])} lacks the field {path[-1]!r}."
-    if kind == "extra_forbidden":
-        return f"{place(path[:-1])} has the unknown field {reprlib.repr(path[-1])}."
+    if kind == "unknown":
+        return f"{place(path)} {mistake['msg']}"
     in_object = path and isinstance(path[-1], str)
     subject = f"{place(path[:-1])}: {reprlib.repr(path[-1])}" if in_object else place(path)
     if kind == "too_long":

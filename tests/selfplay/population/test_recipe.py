@@ -10,7 +10,7 @@ from zoo_bridge import wrappers
 from zoo_bridge.league import League, nash_conv, psro
 from zoo_bridge.policies import RandomPolicy
 from zoo_bridge.selfplay import GameRecipe, Population
-from zoo_bridge.training.fingerprint import fingerprint
+from zoo_bridge.storage.signature import fingerprint
 
 PAYOFFS = np.array([[0, -1, 5.5], [1, 0, -1], [-5.5, 1, 0]])
 GAME = zb.make("zoo/matrix", payoffs=PAYOFFS)
@@ -24,9 +24,9 @@ def reloaded(game, folder):
 def test_a_saved_pool_is_scored_on_its_own_game(tmp_path):
     pool = reloaded(GAME, tmp_path / "pool")
     assert nash_conv(pool.recipe.env, pool) == pytest.approx(3)  # twice (5.5 - 1) / 3
-    with pytest.warns(UserWarning, match="5.5.* differs: it has the options {}"):
+    with pytest.raises(zb.ZooBridgeError, match="5.5.* differs: it has the options {}"):
         Population.load(tmp_path / "pool", "zoo/matrix")
-    with pytest.warns(UserWarning, match="was made for"):
+    with pytest.raises(zb.ZooBridgeError, match="was made for"):
         nash_conv("zoo/matrix", pool)
     with pytest.raises(zb.ZooBridgeError, match="different pool"):
         Population("zoo/matrix").save(tmp_path / "pool")

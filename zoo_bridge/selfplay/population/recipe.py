@@ -4,12 +4,9 @@ A file never makes us import anything. Where a game needs the user's own code, i
 signature, by which that game is recognised when the user gives it again.
 """
 
-import contextlib
 import dataclasses
-import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from numbers import Real
 from typing import Any, Self
 
 import jax
@@ -20,10 +17,10 @@ from numpy.typing import ArrayLike
 from zoo_bridge._compat import is_tracer
 from zoo_bridge.core import Env
 from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, UnsupportedError
-from zoo_bridge.core.spaces import bounds, space_leaves
 from zoo_bridge.core.wrapper import layers
 from zoo_bridge.storage.documents import json_copy
 from zoo_bridge.storage.records import Record, validate
+from zoo_bridge.storage.signature import Signature
 from zoo_bridge.suites.registry import as_env, imported_as, make, names_code
 from zoo_bridge.wrappers.records import (
     WrapperSpec,
@@ -34,53 +31,8 @@ from zoo_bridge.wrappers.records import (
 )
 
 _OWN_CODE = "your own code"
-# Attributes that have no part in the rules, or that the signature has elsewhere.
-_NOT_PARAMETERS = {"agents", "env", "name", "render_fps", "teams", "upstream"}
-
-
-class Signature(Record):
-    """What tells a user's game from another, and stays the same when its file is moved or edited.
-
-    Attributes:
-        classes: The names of the game's class, and of the wrappers that a file cannot hold.
-        spaces: A hash of the sides, the agents and their spaces.
-        parameters: The attributes that hold numbers or words, each as text or as a hash.
-    """
-
-    classes: list[str]
-    spaces: str
-    parameters: dict[str, str]
-
-    @classmethod
-    def of(cls, game: Env) -> Self:
-        stack: list[object] = list(reversed(layers(game)))
-        if game.upstream is not None:
-            stack.insert(0, game.upstream)
-        parameters: dict[str, str] = {}
-        for layer in stack:
-            parameters |= {f"{type(layer).__name__}.{name}": x for name, x in _parameters(layer)}
-        # The translation of a suite is ours, and may be renamed.
-        named = [one for one in stack if game.upstream is None or one is not game.unwrapped]
-        spaces = [
-            part
-            for agent in game.agents
-            for space in (game.observation_space(agent), game.action_space(agent))
-            for path, leaf in space_leaves(space)
-            for part in (f"{agent} {path} {leaf.shape}", *bounds(leaf))
-        ]
-        sides = [f"{side}: {list(agents)}" for side, agents in game.teams.items()]
-        classes = [type(layer).__name__ for layer in named]
-        return cls(classes=classes, spaces=_hash([*sides, *spaces]), parameters=parameters)
-
-    def difference(self, other: "Signature") -> str | None:
-        """How the other game differs, in words. An attribute that only one has does not count."""
-        if other.classes != self.classes:
-            return f"it is {' in '.join(other.classes)}, not {' in '.join(self.classes)}"
-        for name, value in self.parameters.items():
-            if (found := other.parameters.get(name, value)) != value:
-                hashed = value.startswith("#")
-                return f"{name} has other values" if hashed else f"{name} is {found}, not {value}"
-        return None if other.spaces == self.spaces else "its agents or their spaces differ"
+# They change what a policy sees, and neither the rules nor the returns.
+_VIEWS = ("AddIDToObs", "FlattenObservation", "FrameStack", "NormalizeObservation", "PadSpaces")
 
 
 class _RecipeRecord(Record):
@@ -142,7 +94,8 @@ class GameRecipe:
                 missing.append("parameters from with_params")
         options, unstored = storable(given)
         if missing := [*missing, *(f"the option {name}" for name in unstored)]:
-            return cls(env_id, options, tuple(wrappers), tuple(missing), Signature.of(stack[0]))
+            signature = Signature.of(stack[0], rules=True)
+            return cls(env_id, options, tuple(wrappers), tuple(missing), signature)
         limit = {"name": "TimeLimit", "arguments": {"max_steps": given.get("max_cycles")}}
         if wrappers[:1] == [limit] and given["max_cycles"] != stack[0].time_limit:
             wrappers.pop(0)  # `make` adds that one by itself
@@ -197,8 +150,14 @@ class GameRecipe:
         game = with_wrappers(self.env, wrappers)
         return dataclasses.replace(self, wrappers=(*self.wrappers, *wrappers), _game=game)
 
-    def difference(self, other: "GameRecipe") -> str | None:
-        """How the other recipe's game differs from this one's, in words; None if it does not."""
+    def difference(self, other: "GameRecipe", wrappers: bool = True) -> str | None:
+        """How the other recipe's game differs from this one's, in words; None if it does not.
+
+        Args:
+            other: Any recipe.
+            wrappers: False leaves out those that only change what a policy sees, so that scores
+                still compare.
+        """
         if self._is_named(other.id) and other.options != self.options:
             return f"it has the options {other.options}, not {self.options}"
         if self.signature and other.signature:
@@ -206,9 +165,11 @@ class GameRecipe:
                 return difference
         elif (other.id, other.missing) != (self.id, self.missing):
             return f"it is {other}"
-        if other.wrappers != self.wrappers:
-            return f"it has the wrappers {list(other.wrappers)}, not {list(self.wrappers)}"
-        return None
+        was, now = (
+            [one for one in recipe.wrappers if wrappers or _name_of(one) not in _VIEWS]
+            for recipe in (self, other)
+        )
+        return None if was == now else f"it has the wrappers {now}, not {was}"
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, GameRecipe) and self.difference(other) is None
@@ -243,7 +204,7 @@ class GameRecipe:
         if self.missing:
             fields["missing"] = list(self.missing)
         if self.signature:
-            fields["signature"] = self.signature.model_dump()
+            fields["signature"] = self.signature.model_dump(exclude_defaults=True)
         return fields
 
     @property
@@ -279,42 +240,12 @@ class GameRecipe:
         return f"{self.id} with {', '.join(parts) or 'its defaults'}"
 
 
+def _name_of(wrapper: WrapperSpec) -> str:
+    return wrapper if isinstance(wrapper, str) else wrapper["name"]
+
+
 def _same_values(left: Sequence[ArrayLike], right: Sequence[ArrayLike]) -> bool:
     if any(is_tracer(leaf) for leaf in (*left, *right)):
         return False
     pairs = zip(left, right, strict=False)
     return len(left) == len(right) and all(a is b or np.array_equal(a, b) for a, b in pairs)
-
-
-def _parameters(layer: object) -> Iterator[tuple[str, str]]:
-    """Its public and traced attributes that hold only numbers or words, as text."""
-    for name, value in getattr(layer, "__dict__", {}).items():
-        private = name.startswith("_") and name not in getattr(layer, "_traced", ())
-        if private or name in _NOT_PARAMETERS:
-            continue
-        with contextlib.suppress(OverflowError, TypeError, ValueError):  # any other object
-            leaves = jax.tree.leaves(value)
-            if not leaves or not all(map(_is_parameter, leaves)):
-                continue
-            if len(leaves) > 1 or np.ndim(leaves[0]):
-                yield name, _hash(leaves)
-            elif isinstance(leaves[0], str | bool):
-                yield name, repr(leaves[0])
-            else:
-                yield name, f"{np.float32(leaves[0]):.7g}"
-
-
-def _is_parameter(leaf: object) -> bool:
-    if isinstance(leaf, str):
-        return not {"/", "\\"} & set(leaf)  # a path changes when the files are moved
-    return isinstance(leaf, Real | np.generic | np.ndarray | jax.Array) and not is_tracer(leaf)
-
-
-def _hash(values: Iterable[str | ArrayLike]) -> str:
-    """In single precision, so that JAX's setting for it does not count."""
-    digest = hashlib.sha256()
-    with np.errstate(over="ignore"):
-        for value in values:
-            is_text = isinstance(value, str)
-            digest.update(ascii(value).encode() if is_text else np.asarray(value, "<f4").tobytes())
-    return f"#{digest.hexdigest()[:16]}"
