@@ -85,11 +85,22 @@ def test_a_new_policy_costs_one_row_and_column_also_after_saving(tmp_path):
 def test_another_game_seed_or_count_is_played_anew():
     players = pool(4)
     first = payoff_table(GAME, players, 200)
-    doubled = payoff_table(GAME.with_params(2 * PAYOFFS), players, 200)
+    moved = players.for_game(richer := GAME.with_params(2 * PAYOFFS))
+    moved.attachments = players.attachments
+    moved._entries = players._entries  # with the uids that the stored table knows
+    doubled = payoff_table(richer, moved, 200)
     assert doubled.mean == pytest.approx(2 * first.mean)
     assert_same(payoff_table(GAME, players, 200), first)
     assert (payoff_table(GAME, players, 200, seed=1).mean != first.mean).all()
     assert (payoff_table(GAME, players, 201, seed=1).count == 202).all()
+
+
+def test_the_oldest_part_of_a_very_large_table_is_kept(monkeypatch):
+    monkeypatch.setattr("zoo_bridge.league.table.MAX_STORED_ENTRIES", 9)
+    players, executor = pool(4), Remote()
+    before, after = (payoff_table(GAME, players, 200, executor=one) for one in (None, executor))
+    assert sum(len(block.pairs) for block in executor.tasks) == 4
+    np.testing.assert_array_equal(after.mean[:3, :3], before.mean[:3, :3])
 
 
 def test_blocks_give_the_same_results_anywhere_and_in_any_order(monkeypatch):
@@ -121,7 +132,7 @@ def test_played_poker_agrees_with_its_tree():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "Upgrade"),
+        ({"version": 3}, "Upgrade"),
         ({"mean": "AAAA"}, "damaged 'mean'"),
         ({"score": base64.b64encode(np.full(4, np.nan).tobytes()).decode()}, "NaN"),
         ({"rows": {}}, "'ids'"),
@@ -164,7 +175,7 @@ def test_scores_follow_the_games_own_win_flag():
 
 def test_each_side_has_its_own_standard_errors():
     game = zb.make("zoo/matrix", payoffs=PAYOFFS * [1, 10])
-    players = pool(15)
+    players = pool(15).for_game(game)
     table = payoff_table(game, {"player_0": players, "player_1": players}, episodes=200)
     z = (table.column_mean - 10 * BOTH[1, :15, :15]) / table.column_standard_error
     assert 0.75 < z.std() < 1.25

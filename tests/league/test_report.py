@@ -128,9 +128,9 @@ def throw(shares, observation, mask, key):
 
 def test_a_review_shows_a_cycle_and_labels_what_is_only_a_bound():
     pool = pool_of(RPS, {name: JaxPolicy(throw, np.eye(3)[i]) for i, name in enumerate("rps")})
-    league = review(RPS, pool, episodes=2)
+    league = review(RPS, pool)
     assert [list(step.mixtures[0]) for step in league.history] == [["r"], ["p"], ["r", "p", "s"]]
-    assert [step.lower_bound for step in league.history] == [2, 2, None]
+    assert [step.lower_bound for step in league.history] == pytest.approx([2, 2, None], abs=0.1)
     (line,) = leagues.plot_exploitability(league).axes[0].lines
     assert line.get_label() == "lower bound"
     assert (pool.attachments, pool.spec.meta_data.get("prob_list")) == ({}, None)

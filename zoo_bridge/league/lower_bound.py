@@ -19,7 +19,7 @@ class LowerBound(NamedTuple):
 
     Attributes:
         value: The sum of the `gains` that are positive.
-        standard_error: That of the sum of the gains.
+        standard_error: That of `value`, or of the sum of all gains if none is positive.
         gains: For each side, its response's mean return less its mixture's.
         responses: For each side, the policy that was found.
     """
@@ -30,7 +30,8 @@ class LowerBound(NamedTuple):
     responses: dict[str, Policy]
 
     def __repr__(self) -> str:
-        return f"<NashConv is at least {self.value:.4g} ± {self.standard_error:.2g} (lower bound)>"
+        error = f"standard error {self.standard_error:.2g}"
+        return f"<NashConv is at least {self.value:.4g} (lower bound, {error})>"
 
 
 def nash_conv_lower_bound(
@@ -73,7 +74,9 @@ def nash_conv_lower_bound(
         own_seed = derived_seed(seed, "response", index)
         after[:, index] = _returns(meta_game, deviating, episodes, own_seed)[:, index]
     gains = (after - before).mean(axis=0)
-    error = (after - before).sum(axis=1).std(ddof=1) / np.sqrt(episodes)
+    # In a zero-sum game, the mixtures' noise cancels only if both sides' gains are counted.
+    counted = gains > 0 if gains.max() > 0 else np.ones(len(gains), bool)
+    error = (after - before)[:, counted].sum(axis=1).std(ddof=1) / np.sqrt(episodes)
     by_side = dict(zip(found, gains.tolist(), strict=True))
     return LowerBound(float(gains.clip(0).sum()), float(error), by_side, found)
 

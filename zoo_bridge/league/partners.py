@@ -46,8 +46,12 @@ class CrossPlay:
     @property
     def standard_error(self) -> np.ndarray:
         """That of `mean` where all agents share their reward, and else an upper bound on it."""
-        rows, columns = self.table.standard_error, self.table.column_standard_error
-        return self._per_agent(rows, np.where(np.isnan(columns), rows, columns))
+        return self._per_agent(self.table.standard_error, self.table.column_standard_error)
+
+    @property
+    def margin(self) -> np.ndarray:
+        """Half the width of the 95% interval around `mean`, as in `PayoffTable`."""
+        return self._per_agent(self.table.margin, self.table.column_margin)
 
     @property
     def on_diagonal(self) -> MeanReturn | None:
@@ -66,6 +70,7 @@ class CrossPlay:
         return self._mean_of(pairs if self.table.sides else np.triu(pairs))
 
     def _per_agent(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        columns = np.where(np.isnan(columns), rows, columns)  # the first release kept no errors
         return np.average([rows, columns], axis=0, weights=list(map(len, self.teams.values())))
 
     def _mean_of(self, pairs: np.ndarray) -> MeanReturn | None:

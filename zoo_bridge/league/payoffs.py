@@ -92,16 +92,18 @@ def payoff_table(
     }
     if win_flag(meta_game.game, first_shapes(meta_game.game)[1]) is not None:
         measured["outcome"] = WIN_FLAG  # so that scores which were stored by return are not kept
+    swings = np.zeros(2)
     if exact:
         arrays = _exact_arrays(meta_game)
     else:
         known = attached(rows.attachments, "the pool")
-        arrays = _known_arrays(
-            known if known and known.measured == measured else None, row_uids, column_uids
-        )
+        known = known if known and known.measured == measured else None
+        arrays = _known_arrays(known, row_uids, column_uids)
+        swings += known.table.swings if known else 0
         blocks = list(_blocks(meta_game, arrays["count"] == 0, episodes, seed, max_steps))
         results = (executor or InProcess()).map(_play_block, [block for _, block in blocks])
-        for (cells, _), (means, errors, scores, games) in zip(blocks, results, strict=True):
+        for (cells, _), (means, errors, scores, games, swing) in zip(blocks, results, strict=True):
+            swings = np.maximum(swings, swing.max() if meta_game.shared else swing)
             _enter(arrays, cells, means, errors, scores, games)
             if meta_game.shared:
                 _enter(arrays, cells[:, ::-1], means[:, ::-1], errors[:, ::-1], 1 - scores, games)
@@ -113,6 +115,7 @@ def payoff_table(
         sides=sides,
         one_team=len(meta_game.game.teams) == 1,
         win_flag="outcome" in measured,
+        swings=tuple(swings.tolist()),
         **arrays,
     )
     attach(rows.attachments, StoredTable(table, row_uids, column_uids, measured))
@@ -175,6 +178,7 @@ class _BlockResult(NamedTuple):
     standard_errors: np.ndarray
     scores: np.ndarray
     games: int
+    swings: np.ndarray  # over all the pairs
 
 
 def _play_block(block: _Block) -> _BlockResult:
@@ -200,9 +204,9 @@ def _play_block(block: _Block) -> _BlockResult:
     # The seats are not drawn, so a difference between them is no part of the error.
     variances = returns.var(axis=2, ddof=1) if each > 1 else np.full_like(returns[:, :, 0], np.inf)
     errors = np.sqrt(variances.mean(axis=0) / games)
-    return _BlockResult(
-        returns.mean(axis=(0, 2)), errors, _first_score(outcomes).mean((0, 2)), games
-    )
+    means = returns.mean(axis=(0, 2))
+    swings = np.abs(returns - means[:, None]).max(axis=(0, 1, 2))
+    return _BlockResult(means, errors, _first_score(outcomes).mean((0, 2)), games, swings)
 
 
 def _first_score(outcomes: np.ndarray) -> np.ndarray:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from pydantic import model_validator
+from pydantic import Field, model_validator
+from scipy.special import ndtri, stdtrit
 
 from zoo_bridge.core.errors import InvalidArgumentError, StorageError
 from zoo_bridge.storage.documents import Format
@@ -18,6 +19,8 @@ from zoo_bridge.training.reward_structure import ROUNDING, constant_sum
 MAX_TABLE_POLICIES = 4096  # on one side
 MAX_STORED_ENTRIES = 1024**2  # about 60 MB, which a manifest can hold
 _ATTACHMENT = "payoff_table"
+# A result that none of n games showed may still come up in about 3 of n: the rule of three.
+_UNSEEN_GAMES = 3
 # Stored as base64, row by row: JSON numbers would make each save of a large pool take seconds.
 ARRAYS = {
     "mean": "<f8",
@@ -49,6 +52,7 @@ class PayoffTable:
         column_standard_error: That of `column_mean`; NaN where an earlier release did not store it.
         one_team: Whether the two sides are parts of the game's one team.
         win_flag: Whether the game itself says who won.
+        swings: The farthest that one game lay from its pair's `mean`, and from its `column_mean`.
     """
 
     row_ids: tuple[str, ...]
@@ -62,6 +66,7 @@ class PayoffTable:
     column_standard_error: np.ndarray = dataclasses.field(default_factory=lambda: np.array(np.nan))
     one_team: bool = False
     win_flag: bool = False
+    swings: tuple[float, float] = (0.0, 0.0)
 
     def __post_init__(self) -> None:
         errors = np.full(np.shape(self.mean), self.column_standard_error)
@@ -91,14 +96,60 @@ class PayoffTable:
         """Whether one side beats the other: in a zero-sum game, or by the game's win flag."""
         return self.zero_sum or (self.win_flag and not self.cooperative)
 
+    @property
+    def margin(self) -> np.ndarray:
+        """Half the width of the 95% interval around `mean`; 0 where that is exact.
+
+        It is Student's, widened for rare results that a pair's games may have missed. So a
+        policy that won all its games is not taken to win always.
+        """
+        return self._margin(self.mean, self.standard_error, self.swings[0])
+
+    @property
+    def column_margin(self) -> np.ndarray:
+        """The same for `column_mean`; NaN where its standard error is not known."""
+        if self.zero_sum:
+            return self.margin
+        return self._margin(self.column_mean, self.column_standard_error, self.swings[1])
+
+    def _margin(self, means: np.ndarray, errors: np.ndarray, swing: float) -> np.ndarray:
+        if self.exact:
+            return np.zeros(means.shape)
+        # How far a single game can lie from a pair's mean, judged by all the table's games.
+        seen = np.array([means, self.column_mean]) if self.zero_sum else means
+        reach = np.maximum(seen.max() - means, means - seen.min()).clip(min=swing)
+        reach = reach if reach.any() else np.abs(means)
+        variances = errors**2 + _UNSEEN_GAMES * (reach / self.count) ** 2
+        margins = stdtrit(np.maximum(self.count - 1, 1), 0.975) * np.sqrt(variances)
+        if self.sides is None and self.zero_sum:
+            np.fill_diagonal(margins, 0)  # a policy that meets itself gets both results
+        return margins
+
+    def least_gain(self, mixtures: Sequence[Mapping[str, float]]) -> float:
+        """What the table's best policies gain against these mixtures, both sides together.
+
+        This is a lower bound on their NashConv. In a table of played games it holds with 95%
+        confidence, since the best of many noisy returns would otherwise seem to gain by chance.
+
+        Args:
+            mixtures: As for `values`.
+        """
+        row, column = self._shares(mixtures)
+        widening = ndtri(1 - 0.05 / (sum(self.mean.shape) + 1)) / ndtri(0.975)  # Bonferroni's
+        with np.errstate(invalid="ignore"):  # one game a pair has an infinite margin
+            ours, theirs = widening * self.margin, widening * self.column_margin
+            rows = self.mean @ column - np.linalg.norm(ours * column, axis=1)
+            columns = row @ self.column_mean - np.linalg.norm(theirs.T * row, axis=1)
+            doubt = 0 if self.zero_sum else np.linalg.norm(np.outer(row, column) * (ours + theirs))
+        return float(np.fmax(0, rows.max() + columns.max() - sum(self.values(mixtures)) - doubt))
+
     def values(self, mixtures: Sequence[Mapping[str, float]]) -> tuple[float, float]:
         """The expected returns of the rows and of the columns.
 
         Args:
             mixtures: For each population, its probabilities by id, as in `Iteration.mixtures`.
         """
-        row = [mixtures[0].get(name, 0.0) for name in self.row_ids]
-        column = [mixtures[-1].get(name, 0.0) for name in self.column_ids]
+        row, column = self._shares(mixtures)
         return float(row @ self.mean @ column), float(row @ self.column_mean @ column)
 
     def by_id(self, values: Iterable[np.ndarray]) -> tuple[dict[str, float], dict[str, float]]:
@@ -115,6 +166,10 @@ class PayoffTable:
             for ids, side in zip((self.row_ids, self.column_ids), values, strict=True)
         )
         return row, column
+
+    def _shares(self, mixtures: Sequence[Mapping[str, float]]) -> tuple[np.ndarray, np.ndarray]:
+        row = np.array([mixtures[0].get(name, 0.0) for name in self.row_ids])
+        return row, np.array([mixtures[-1].get(name, 0.0) for name in self.column_ids])
 
 
 def checked_table(values: ArrayLike, name: str, dimensions: tuple[int, ...] = (2,)) -> np.ndarray:
@@ -184,6 +239,7 @@ class _TableRecord(Record, extra="ignore"):
     column_standard_error: str | None = None
     one_team: bool = False
     win_flag: bool = False
+    swings: list[float] = Field([0.0, 0.0], min_length=2, max_length=2)  # since version 2
 
     @model_validator(mode="after")
     def _check_sides(self) -> Self:
@@ -192,7 +248,7 @@ class _TableRecord(Record, extra="ignore"):
         return self
 
 
-_FORMAT = Format("payoff table", 1, _TableRecord, named=False)
+_FORMAT = Format("payoff table", 2, _TableRecord, named=False)
 
 
 def attach(attachments: dict[str, Any], stored: StoredTable) -> None:
@@ -207,6 +263,7 @@ def attach(attachments: dict[str, Any], stored: StoredTable) -> None:
         "sides": table.sides and list(table.sides),
         "one_team": table.one_team,
         "win_flag": table.win_flag,
+        "swings": list(table.swings),
         "rows": {"ids": list(table.row_ids), "uids": list(stored.row_uids[:height])},
         "columns": {"ids": list(table.column_ids), "uids": list(stored.column_uids[:width])},
         **{
@@ -238,6 +295,7 @@ def attached(attachments: Mapping[str, Any], where: str) -> StoredTable | None:
         sides=sides,
         one_team=record.one_team,
         win_flag=record.win_flag,
+        swings=(record.swings[0], record.swings[1]),
         **arrays,
     )
     return StoredTable(table, rows.uids, columns.uids, record.measured)

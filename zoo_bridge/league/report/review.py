@@ -30,7 +30,7 @@ def review(
     """Measure a population's progress, as a league for the plots and the report.
 
     Iteration k is the Nash equilibrium of the oldest k + 1 policies, each side trying to lead the
-    other in return. Its `lower_bound` is what the best of all the policies gain against that.
+    other in return. Its `lower_bound` is the table's `least_gain` against that.
     A report shows these only for a zero-sum game, since in no other is the lead what a side wants.
 
     Args:
@@ -76,7 +76,7 @@ def review(
                 mixtures=tuple({name: p for name, p in one.items() if p > 0} for one in shares),
                 value=float(row @ table.mean @ column),
                 nash_conv=nash_conv(game, pools, teams=teams) if table.exact else None,
-                lower_bound=_best_gain(table, row, column) if size < length else None,
+                lower_bound=table.least_gain(shares) if size < length else None,
                 seconds=0.0,
             )
         )
@@ -97,8 +97,3 @@ def _equilibrium_of_first(table: PayoffTable, size: int) -> tuple[np.ndarray, np
         for mixture, length in zip(solve(lead[:size, :size]), lead.shape, strict=True)
     )
     return row, column if table.sides else row
-
-
-def _best_gain(table: PayoffTable, row: np.ndarray, column: np.ndarray) -> float:
-    rows, columns = table.mean @ column, row @ table.column_mean
-    return float(max(0, rows.max() - rows @ row + columns.max() - columns @ column))

@@ -183,6 +183,13 @@ def test_only_listed_and_unchanged_files_are_deleted(tmp_path, discard):
     assert found == expected
 
 
+def test_a_pool_is_not_saved_into_a_run(tmp_path):
+    (tmp_path / "run.json").touch()
+    with pytest.raises(StorageError, match="one kind of thing"):
+        write_pool(tmp_path, pool_of(A), overwrite=True)
+    assert [path.name for path in tmp_path.iterdir()] == ["run.json"]
+
+
 def test_a_deleted_pool_leaves_nothing(tmp_path):
     write_pool(tmp_path / "pool", pool_of(A, B))
     delete_pool(tmp_path / "pool")

@@ -43,6 +43,7 @@ from zoo_bridge.storage.files import (
 )
 
 _JOURNAL = ".zoo_bridge_journal"
+_OTHER_KINDS = ("run.json", "seeds.json", "league.json")
 # A process that has missed more removals than this brings the oldest ones back.
 _REMOVALS_KEPT = 10_000
 _REMEDY = "Load that pool and add to it, save to another folder, or pass overwrite=True."
@@ -57,6 +58,11 @@ def write_pool(
     `overwrite`, it holds exactly `stored` afterwards, whatever pool it held before.
     """
     path = as_folder(folder)
+    if others := [name for name in _OTHER_KINDS if os.path.lexists(path / name)]:
+        raise StorageError(
+            f"{path} has a {others[0]}, and a folder holds one kind of thing. Save the pool to "
+            "another folder."
+        )
     with locked(path):
         _require_no_links(path)
         earlier = _read_existing(path, overwrite)
