@@ -112,9 +112,9 @@ def mark_as_one_kernel(result: Array) -> Array:
     return _set_xla_metadata(result, xla_cpu_small_call="true", inlineable="false")
 
 
-def expanded_jaxpr(traced: jax.stages.Traced) -> Jaxpr:
+def expanded_closed_jaxpr(traced: jax.stages.Traced) -> ClosedJaxpr:
     """A trace as XLA will get it. JAX 0.12 traces some functions as one opaque operation."""
-    return getattr(traced, "lojax", traced).jaxpr.jaxpr
+    return getattr(traced, "lojax", traced).jaxpr
 
 
 def is_tracer(value: object) -> bool:

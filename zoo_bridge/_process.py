@@ -11,9 +11,11 @@ _MEMORY_SETTINGS = (
     "XLA_CLIENT_MEM_FRACTION",
     "XLA_PYTHON_CLIENT_ALLOCATOR",
     "XLA_PYTHON_CLIENT_MEM_FRACTION",
+    "XLA_PYTHON_CLIENT_PREALLOCATE",
 )
 
 forked_after_jax = False
+jax_preallocates = False  # it started before `prepare`, and the user has not chosen that
 
 
 class _ImportWatcher:
@@ -61,15 +63,23 @@ def when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:
 
 def _note_fork() -> None:
     global forked_after_jax
-    if "jax" in sys.modules:
-        from zoo_bridge._compat import has_started
+    forked_after_jax = _jax_has_started()
 
-        forked_after_jax = has_started()
+
+def _jax_has_started() -> bool:
+    if "jax" not in sys.modules:
+        return False
+    from zoo_bridge._compat import has_started
+
+    return has_started()
 
 
 def prepare() -> None:
+    global jax_preallocates
     # JAX would claim three quarters of a GPU at once, and leave too little for torch.
     if not any(name in os.environ for name in _MEMORY_SETTINGS):
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        # JAX reads this only when it starts, which importing Pgx, Gymnax or JaxMARL makes it do.
+        jax_preallocates = _jax_has_started()
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_note_fork)

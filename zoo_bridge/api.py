@@ -3,19 +3,17 @@
 A consumer's library is imported only when its adapter is asked for.
 """
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from gymnasium.vector import AutoresetMode
 
 from zoo_bridge import conformance
 from zoo_bridge.adapters import jumanji
-from zoo_bridge.adapters.device import JaxVectorAdapter, TorchVectorAdapter
 from zoo_bridge.adapters.gymnasium import GymnasiumAdapter
 from zoo_bridge.adapters.parallel_vector import ParallelVectorAdapter
 from zoo_bridge.adapters.vector import VectorAdapter
 from zoo_bridge.conformance import CheckReport
-from zoo_bridge.core.errors import import_extra, unknown_id
+from zoo_bridge.core.errors import import_extra
 from zoo_bridge.runner.placement import Devices
 from zoo_bridge.suites.registry import as_env
 
@@ -25,12 +23,6 @@ if TYPE_CHECKING:
     from zoo_bridge.adapters.parallel import ParallelAdapter
     from zoo_bridge.adapters.sb3 import SB3Adapter
     from zoo_bridge.adapters.torchrl import TorchRLAdapter
-
-_VECTOR_ADAPTERS: dict[str, Callable[..., VectorAdapter]] = {
-    "numpy": VectorAdapter,
-    "jax": JaxVectorAdapter,
-    "torch": TorchVectorAdapter,
-}
 
 
 def to_parallel(
@@ -125,8 +117,8 @@ def to_vector(
         strict: Refuse an action that its mask rules out, instead of leaving it to the game.
         global_state: Add `info["global_state"]`, for a centralized critic.
         array: `"numpy"`, or `"jax"` or `"torch"` for arrays that stay on the device.
-        devices: The JAX devices that share the copies, or their number. Default: as many of
-            `jax.devices()` as divide `num_envs`, and one for `"torch"`.
+        devices: The JAX devices that share the copies, or their number. Default: JAX's default
+            device alone.
 
     Returns:
         A vectorized environment whose arrays have the shape `[num_envs * agents, ...]`. Row
@@ -139,15 +131,14 @@ def to_vector(
         >>> venv.step(np.array([0, 1, 0, 2]))[1].tolist()
         [-1.0, 1.0, 1.0, -1.0]
     """
-    if array not in list(_VECTOR_ADAPTERS):
-        raise unknown_id("kind of array", array, _VECTOR_ADAPTERS)
-    return _VECTOR_ADAPTERS[array](
+    return VectorAdapter(
         as_env(env),
         num_envs,
         autoreset_mode,
         render_mode=render_mode,
         strict=strict,
         global_state=global_state,
+        array=array,
         devices=devices,
     )
 

@@ -67,6 +67,21 @@ def test_a_bad_action_on_the_device_is_named_and_changes_nothing(kind):
     assert on_host(env.step([2] * 8)[1]).tolist() == [12] * 8
 
 
+def test_a_slice_of_a_tensor_reaches_jax_aligned(monkeypatch):
+    torch, offsets, from_dlpack = pytest.importorskip("torch"), [], jax.dlpack.from_dlpack
+
+    def watched(tensor):  # on the CPU, JAX would mend it with a copy of its own
+        offsets.append(tensor.data_ptr() % 64)
+        return from_dlpack(tensor)
+
+    monkeypatch.setattr(jax.dlpack, "from_dlpack", watched)
+    env, plain = (zb.to_vector(clock(), 4, array=array) for array in ("torch", "numpy"))
+    env.reset(seed=0), plain.reset(seed=0)
+    for actions in (torch.arange(27, dtype=torch.int32) % 3).reshape(3, 9)[:, 1:]:
+        assert_same(on_host(env.step(actions)[1]), plain.step(actions.numpy())[1])
+    assert offsets == [0, 0, 0]
+
+
 def test_nested_spaces(kind):
     name, convert = kind
     game = Toy((NESTED,), (Dict({"push": PUSH, "use": Discrete(2, start=1)}),))

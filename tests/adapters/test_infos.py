@@ -66,18 +66,17 @@ def test_sb3_counts_only_true_episodes():
 
 
 @pytest.mark.parametrize("make", [zb.to_gymnasium, zb.to_parallel, zb.to_aec, zb.to_vector])
-def test_reset_options_do_not_vanish_without_a_word(make):
+def test_reset_options_are_refused(make):
     env = make(clock("solo"), 1) if make is zb.to_vector else make(clock("solo"))
-    with pytest.warns(UserWarning, match=r"\['low'\] are ignored") as said:
+    with pytest.raises(zb.ZooBridgeError, match=r"\['low'\]. Use set_params"):
         env.reset(options={"low": 0.1})
-    assert said[0].filename == __file__
 
 
-def test_sb3s_options_do_not_vanish_either():
+def test_sb3s_options_are_refused_too():
     pytest.importorskip("stable_baselines3")
     env = zb.to_sb3(clock("solo"), 1)
     env.set_options({"low": 0.1})
-    with pytest.warns(UserWarning, match=r"\['low'\] are ignored"):
+    with pytest.raises(zb.ZooBridgeError, match=r"\['low'\]. Use set_params"):
         env.reset()
 
 

@@ -19,8 +19,11 @@ def play(env, steps=8):
     return [env.step(row) for row in actions]
 
 
-def test_the_default_is_as_many_devices_as_divide_the_copies():
-    assert [len(zb.to_vector(clock(), copies).devices) for copies in (8, 6, 5)] == [4, 3, 1]
+def test_the_default_is_one_device():
+    for adapt in (zb.to_vector, zb.to_parallel_vector, zb.to_sb3):
+        assert adapt(clock(), 8).devices == (jax.devices()[0],)
+    with jax.default_device(jax.devices()[2]):
+        assert zb.to_vector(clock(), 8).devices == (jax.devices()[2],)
     with pytest.raises(zb.ZooBridgeError, match="multiple of 4"):
         zb.to_vector(clock(), 6, devices=4)
 

@@ -4,8 +4,12 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
+
+import zoo_bridge as zb
+from zoo_bridge.core.memory import require_memory
 
 HERE = Path(__file__).parent
 
@@ -41,6 +45,33 @@ def test_copies_on_several_devices():
 def test_jax_claims_no_gpu_memory_ahead_unless_the_user_says_so(variables, expected):
     program = "import os, zoo_bridge; print(os.environ.get('XLA_PYTHON_CLIENT_PREALLOCATE'))"
     assert run("-c", program, **variables).strip() == expected
+
+
+def test_it_is_noticed_when_jax_has_started_with_its_own_memory_setting():
+    program = "import jax; {}; from zoo_bridge import _process; print(_process.jax_preallocates)"
+    found = [run("-c", program.format(first)).strip() for first in ("pass", "jax.devices()")]
+    assert found == ["False", "True"]
+
+
+class Accelerator(NamedTuple):
+    """All that the check reads of a device, for a machine that has only a CPU."""
+
+    gibibytes: int
+
+    def memory_stats(self):
+        return {"bytes_limit": self.gibibytes * 2**30}
+
+
+def test_the_device_and_the_host_must_each_hold_their_share():
+    small, vast = Accelerator(1), Accelerator(2**30)
+    require_memory("num_envs", 8, 2**50, [vast], on_host=2**20)
+    require_memory("num_envs", 8, 2**31, [small, small])
+    for devices in ([small], [small, vast]):
+        with pytest.raises(zb.ZooBridgeError, match="GiB of device memory"):
+            require_memory("num_envs", 8, 2**32, devices)
+    for needed, devices, on_host in ((0, [vast], 2**50), (2**50, (), 0)):
+        with pytest.raises(zb.ZooBridgeError, match="GiB of memory"):
+            require_memory("num_envs", 8, needed, devices, on_host=on_host)
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")

@@ -30,7 +30,7 @@ class AECAdapter(PettingZooAdapter, AECEnv):
 
     @all_or_nothing
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
-        self._warn_of(options)
+        self._check_options(options)
         output = self._start(seed)
         self.agents = list(self.possible_agents)
         self._cumulative_rewards = dict.fromkeys(self.agents, 0.0)

@@ -12,6 +12,7 @@ from gymnasium.spaces import Dict, Tuple
 
 from zoo_bridge.adapters.arrays import InSpaceDtypes
 from zoo_bridge.core.errors import InvalidArgumentError, import_extra
+from zoo_bridge.core.memory import warn_of_preallocation
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import map_space
 from zoo_bridge.runner.placement import Devices
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     import torch
 
 DeviceArray = Any  # a `jax.Array` or a `torch.Tensor`, by the kind
+_ALIGNMENT = 64  # in bytes: what XLA's CPU code needs, and more than its GPU code does
 
 
 class NumpyArrays:
@@ -43,6 +45,10 @@ class NumpyArrays:
         """An array that the caller can change without changing `array`."""
         return array.copy()
 
+    def as_mask(self, legal: Any) -> Any:
+        """An action mask in this kind's usual dtype: `space.sample(mask)` takes only int8."""
+        return legal.view(np.int8)
+
     def to_host(self, array: Any) -> np.ndarray:
         return np.asarray(array)
 
@@ -60,6 +66,9 @@ class JaxArrays(NumpyArrays):
 
     def own(self, array: DeviceArray) -> DeviceArray:
         return array  # nobody can change a JAX array
+
+    def as_mask(self, legal: DeviceArray) -> DeviceArray:
+        return legal
 
     def to_host(self, array: DeviceArray) -> np.ndarray:
         return np.asarray(jax.device_get(array))
@@ -96,7 +105,8 @@ class TorchArrays(JaxArrays):
             raise InvalidArgumentError(
                 'A tensor lives on one device, so array="torch" takes one. Use array="jax".'
             )
-        return 1 if given is None else given
+        warn_of_preallocation()
+        return given
 
     def handed(self, tree: PyTree) -> PyTree:
         return jax.tree.map(_tensor, tree)
@@ -115,10 +125,12 @@ class TorchArrays(JaxArrays):
 
         if not isinstance(array, torch.Tensor):
             return super()._to_jax(array)
+        if array.device.type != "cpu" and jax.default_backend() == "cpu":
+            return None  # only torch has a GPU, so the actions go through the host
         if array.dtype == torch.int64:  # JAX would keep the low 32 bits, which may look sound
             limits = torch.iinfo(torch.int32)
             array = array.clamp(limits.min, limits.max).int()
-        return jax.dlpack.from_dlpack(array.detach().contiguous())
+        return jax.dlpack.from_dlpack(_aligned(array.detach().contiguous()))
 
 
 ARRAY_KINDS = {"numpy": NumpyArrays(), "jax": JaxArrays(), "torch": TorchArrays()}
@@ -132,6 +144,11 @@ def _in_dtype(space: Any, tensor: DeviceArray) -> DeviceArray:
     import torch
 
     return tensor.to(getattr(torch, space.dtype.name))
+
+
+def _aligned(tensor: "torch.Tensor") -> "torch.Tensor":
+    """A slice such as `actions[t]` can start anywhere, and XLA's GPU code refuses that."""
+    return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
 
 
 def _tensor(array: jax.Array) -> "torch.Tensor":

@@ -227,13 +227,12 @@ class Adapter:
             self._runner.set_statistics(None, None)  # as the ones that a seeded reset starts from
         return self._runner.reset(seed)
 
-    def _warn_of(self, options: Collection[str] | None) -> None:
-        """Say that options of `reset` go nowhere. PettingZoo's API tests pass one as a probe."""
+    def _check_options(self, options: Collection[str] | None) -> None:
+        """Refuse options of `reset`, which would go nowhere. PettingZoo's tests pass one probe."""
         if options and list(options) != ["options"]:
-            warnings.warn(
-                f"The reset options {list(options)} are ignored: {self.game.name} starts from a "
-                "random key alone. Use set_params, or the options of zb.make.",
-                stacklevel=4,
+            raise UnsupportedError(
+                f"{self.game.name} starts from a random key alone, so it cannot take the reset "
+                f"options {list(options)}. Use set_params, or the options of zb.make."
             )
 
     def _frames(self, count: int) -> list[np.ndarray]:

@@ -41,7 +41,7 @@ class GymnasiumAdapter(SingleCopyAdapter, gymnasium.Env):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        self._warn_of(options)
+        self._check_options(options)
         if frames := sb3_guards.sb3_frames():
             self._keeps_statistics = True
             sb3_guards.check_reset(self, frames)

@@ -20,7 +20,7 @@ class ParallelAdapter(PettingZooAdapter, ParallelEnv):
     def reset(
         self, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[ByAgent, ByAgent]:
-        self._warn_of(options)
+        self._check_options(options)
         output = self._start(seed)
         self.agents = list(self.possible_agents)
         return self._seen(output)

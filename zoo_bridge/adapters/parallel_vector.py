@@ -14,22 +14,13 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
 from zoo_bridge.adapters.actions import ActionReader
-from zoo_bridge.adapters.array_kinds import ARRAY_KINDS, JaxArrays
 from zoo_bridge.adapters.arrays import map_infos, spread
-from zoo_bridge.adapters.base import Adapter, all_or_nothing
-from zoo_bridge.adapters.vector import as_autoreset_mode
+from zoo_bridge.adapters.base import all_or_nothing
+from zoo_bridge.adapters.vectorized import VectorizedAdapter
 from zoo_bridge.core import Env
-from zoo_bridge.core.errors import (
-    InvalidActionError,
-    InvalidArgumentError,
-    ResetNeededError,
-    UnsupportedError,
-    of_agent,
-    unknown_id,
-)
+from zoo_bridge.core.errors import InvalidActionError, of_agent
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.seeds import Seeds
-from zoo_bridge.runner import Runner
 from zoo_bridge.runner.batch import StepOutput
 from zoo_bridge.runner.placement import Devices
 from zoo_bridge.runner.views import ObservationBatch, ParallelView
@@ -37,7 +28,7 @@ from zoo_bridge.runner.views import ObservationBatch, ParallelView
 ByAgent = dict[str, Any]
 
 
-class ParallelVectorAdapter(Adapter):
+class ParallelVectorAdapter(VectorizedAdapter):
     """Dicts by agent, each value with a leading axis of copies; see `zb.to_parallel_vector`.
 
     Attributes:
@@ -46,6 +37,8 @@ class ParallelVectorAdapter(Adapter):
         observation_spaces: By agent, the space of one copy; `action_spaces` likewise.
         state_space: The space of one row of `state()`, if the game has a global state.
     """
+
+    _ROW = "sub-environment"
 
     def __init__(
         self,
@@ -59,38 +52,31 @@ class ParallelVectorAdapter(Adapter):
         array: str = "numpy",
         devices: Devices = None,
     ) -> None:
-        if array not in list(ARRAY_KINDS):
-            raise unknown_id("kind of array", array, ARRAY_KINDS)
-        if global_state and env.state_space is None:
-            raise UnsupportedError(f"{env.name} has no global state. Leave global_state unset.")
-        self._arrays = arrays = ARRAY_KINDS[array]
-        view, mode = ParallelView(global_state=global_state), as_autoreset_mode(autoreset_mode)
-        runner = Runner(env, view, num_envs, mode, arrays.devices(devices), arrays.on_device)
-        self._attach(runner, render_mode, strict)
-        self.autoreset_mode = self.metadata["autoreset_mode"] = mode
-        self.num_envs, self.num_agents = runner.copies, len(env.agents)
+        self._attach_copies(
+            env,
+            ParallelView(global_state=global_state),
+            num_envs,
+            autoreset_mode,
+            render_mode=render_mode,
+            strict=strict,
+            array=array,
+            devices=devices,
+        )
+        self.num_envs, self.num_agents = self._runner.copies, len(env.agents)
         self.agents, self.possible_agents = list(env.agents), list(env.agents)
         # Each agent gets spaces of its own, since a space holds the generator of its samples.
         self.observation_spaces = {a: copy.deepcopy(env.observation_space(a)) for a in env.agents}
         self.action_spaces = {a: copy.deepcopy(env.action_space(a)) for a in env.agents}
-        self._joint_actions = Dict(self.action_spaces)
-        self._typed = {a: arrays.typing(space) for a, space in self.observation_spaces.items()}
+        self._row_actions = Dict(self.action_spaces)
+        self._typed = {a: self._arrays.typing(s) for a, s in self.observation_spaces.items()}
         self._readers = {
-            agent: ActionReader(space, f"{agent}'s action", (self.num_envs,), "sub-environment")
+            agent: ActionReader(space, f"{agent}'s action", (self.num_envs,), self._ROW)
             for agent, space in self.action_spaces.items()
         }
-        if env.state_space is not None:
-            self.state_space = env.state_space
-            self._typed_state = arrays.typing(env.state_space)
 
     @property
     def unwrapped(self) -> Self:
         return self
-
-    @property
-    def devices(self) -> tuple[jax.Device, ...]:
-        """The JAX devices that share the copies."""
-        return self._runner.devices
 
     def single_observation_space(self, agent: str) -> Space:
         """The space of one row of this agent's observations."""
@@ -113,15 +99,7 @@ class ParallelVectorAdapter(Adapter):
         self, seed: Seeds = None, options: dict[str, Any] | None = None
     ) -> tuple[ByAgent, ByAgent]:
         """Start all copies, or those that `options={"reset_mask": bools}` marks."""
-        self._warn_of([name for name in options or () if name != "reset_mask"])
-        chosen = None
-        if options is not None and "reset_mask" in options:
-            chosen = self._arrays.to_host(options["reset_mask"])
-            if chosen.dtype != bool or chosen.shape != (self.num_envs,):
-                raise InvalidArgumentError(
-                    f"reset_mask must be bools of shape ({self.num_envs},), "
-                    f"not {chosen.dtype} of shape {chosen.shape}."
-                )
+        chosen = self._chosen_copies(options)
         observed = self._by_agent(self._runner.reset(seed, chosen).observed)
         self._show()
         return self._observations(observed), self._infos(observed)
@@ -129,9 +107,7 @@ class ParallelVectorAdapter(Adapter):
     @all_or_nothing
     def step(self, actions: ByAgent) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
         """Observations, rewards, terminations, truncations and infos, for every agent's actions."""
-        self._runner.require_running("step")
         output, ending = self._play(actions)
-        self._show()
         observed = self._by_agent(output.observed)
         infos = self._infos(observed)
         if ending is not None:
@@ -160,21 +136,6 @@ class ParallelVectorAdapter(Adapter):
         kinds = self.observation_spaces, self.action_spaces
         return {a: [batch_space(kind[a], self.num_envs) for kind in kinds] for a in self.agents}
 
-    def _play(self, actions: ByAgent) -> tuple[StepOutput, dict[str, Any] | None]:
-        """The step's output and, if a copy has ended, the last infos that the host has."""
-        if not isinstance(self._arrays, JaxArrays):
-            output = self._runner.step(self._checked(actions))
-            ended = np.count_nonzero(output.feedback.ended)
-            return output, output.in_order[0].info if ended else None
-        ready = self._arrays.as_given(self._joint_actions, actions, self.num_envs)
-        if ready is None or self._strict:
-            ready = self._checked(actions)
-        output, summary = self._runner.step_on_device(ready)
-        if summary.refused:
-            self._checked(actions)  # the host's checks word the error
-            raise InvalidActionError(f"The actions do not fit {self.action_spaces}.")
-        return output, next(iter(summary.infos), {}) if summary.any_ended else None
-
     def _checked(self, actions: ByAgent) -> ByAgent:
         if not isinstance(actions, Mapping) or actions.keys() != self._readers.keys():
             given = list(actions) if isinstance(actions, Mapping) else type(actions).__name__
@@ -183,20 +144,13 @@ class ParallelVectorAdapter(Adapter):
                 f"not. It got {given}."
             )
         checked = {agent: read(actions[agent]) for agent, read in self._readers.items()}
-        if self._strict or self.autoreset_mode is AutoresetMode.DISABLED:
-            self._require_playable(checked, self._runner.latest("step"))
+        if self._strict:
+            latest = self._runner.latest("step")
+            over = latest.feedback.ended[:, 0] & (latest.final is None)
+            for agent, mask in latest.observed.mask.items():
+                counts = latest.observed.active[:, self.possible_agents.index(agent)] & ~over
+                self._readers[agent].require_legal(checked[agent], mask, counts)
         return checked
-
-    def _require_playable(self, actions: ByAgent, latest: StepOutput) -> None:
-        over = latest.feedback.ended[:, 0] & (latest.final is None)
-        if self.autoreset_mode is AutoresetMode.DISABLED and over.any():
-            raise ResetNeededError(
-                f"The episode in sub-environment {over.argmax()} is over and autoreset is "
-                'disabled. Call reset(options={"reset_mask": terminated | truncated}) first.'
-            )
-        for agent, mask in latest.observed.mask.items() if self._strict else ():
-            counts = latest.observed.active[:, self.possible_agents.index(agent)] & ~over
-            self._readers[agent].require_legal(actions[agent], mask, counts)
 
     def _columns(self, *parts: PyTree) -> Sequence[PyTree]:
         """Arrays `[copies, agents, ...]`, alone or as infos, so that an index picks an agent."""
@@ -220,8 +174,7 @@ class ParallelVectorAdapter(Adapter):
             info.update(map_infos(operator.itemgetter(seat), own))
             info["active"] = observed.active[seat]
             if agent in observed.mask:
-                mask = observed.mask[agent]
-                info["action_mask"] = mask if self._arrays.on_device else mask.view(np.int8)
+                info["action_mask"] = self._arrays.as_mask(observed.mask[agent])
             if observed.global_state is not None:
                 whole = jax.tree.map(self._arrays.own, observed.global_state)
                 info["global_state"] = self._typed_state(whole)
@@ -232,8 +185,7 @@ class ParallelVectorAdapter(Adapter):
         ended, notes = self._columns(output.feedback.ended)[0][0], {}
         if last:
             rows = np.flatnonzero(self._arrays.to_host(ended))
-            found = self.game.annotate(map_infos(lambda column: column[rows], last))
-            notes = spread(found, rows, self.num_envs)
+            notes = spread(self._final_infos(last, rows), rows, self.num_envs)
         endings = {agent: copy.deepcopy(notes) for agent in infos}
         if output.final is not None:
             final = self._by_agent(output.final)
@@ -244,10 +196,6 @@ class ParallelVectorAdapter(Adapter):
             }
         for agent, ending in endings.items():
             infos[agent] |= ending | {f"_{key}": self._arrays.own(ended) for key in ending}
-
-    def _own_keys(self, observed: ObservationBatch) -> set[str]:
-        states = () if observed.global_state is None else ("global_state",)
-        return {*super()._own_keys(observed), "active", *states}
 
 
 def _agents_first(part: PyTree) -> PyTree:

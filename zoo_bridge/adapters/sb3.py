@@ -24,6 +24,7 @@ from zoo_bridge.adapters.slots import SlotAdapter
 from zoo_bridge.core import Env, TimeStep, Wrapper, learnable
 from zoo_bridge.core.env import Actions, State
 from zoo_bridge.core.errors import IncompatibleError, ResetNeededError
+from zoo_bridge.core.memory import warn_of_preallocation
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.seeds import Seeds, seeds_per_copy
 from zoo_bridge.runner.batch import StepOutput
@@ -94,22 +95,25 @@ class SB3Adapter(SlotAdapter, VecEnv):
         devices: Devices = None,
     ) -> None:
         SlotView.require_slots(env)
-        self._attach_slots(
-            LearnableSpaces(env),
+        warn_of_preallocation()
+        env, view = LearnableSpaces(env), SlotView(global_state=global_state, totals=monitor)
+        self._attach_copies(
+            env,
+            view,
             num_envs,
             AutoresetMode.SAME_STEP,
             render_mode=render_mode,
             strict=strict,
-            global_state=global_state,
+            array="numpy",
             devices=devices,
-            totals=monitor,
         )
+        self._attach_slots(env)
         self._monitor = monitor
         self._created = time.time()
         self._actions: PyTree = None
         self._next_seeds = seeds_per_copy(seed, self.num_copies)
         metadata = self.metadata
-        VecEnv.__init__(self, self.num_envs, self._slot_observation_space, self._slot_action_space)
+        VecEnv.__init__(self, self.num_envs, self._slot_observation_space, self._row_actions)
         self.metadata = metadata
         sb3_guards.record_inputs(self.action_space, self)
         sb3_boards.support(self.observation_space)
@@ -127,7 +131,7 @@ class SB3Adapter(SlotAdapter, VecEnv):
 
     @all_or_nothing
     def reset(self) -> VecEnvObs:
-        self._warn_of(sorted({name for options in self._options for name in options or ()}))
+        self._check_options(sorted({name for options in self._options for name in options or ()}))
         sb3_guards.check_reset(self, sb3_guards.sb3_frames())
         observed = self._reset_games(self._next_seeds, self._next_seeds[0] is not None).observed
         self._next_seeds = seeds_per_copy(None, self.num_copies)
@@ -146,16 +150,17 @@ class SB3Adapter(SlotAdapter, VecEnv):
 
     def step_async(self, actions: np.ndarray) -> None:
         if self._recorded is None:
+            self._runner.require_running("step")
             self._actions = self._checked(actions)
 
     def step_wait(self) -> VecEnvStepReturn:
         if self._recorded is None:
-            return self._play()
+            return self._finish_step()
         output, self._recorded = self._recorded, None
         return self._results(output)
 
     @all_or_nothing
-    def _play(self) -> VecEnvStepReturn:
+    def _finish_step(self) -> VecEnvStepReturn:
         self._runner.require_running("step")
         if self._actions is None:
             raise ResetNeededError("step_wait has no step to wait for. Call step_async first.")
@@ -174,8 +179,9 @@ class SB3Adapter(SlotAdapter, VecEnv):
             endings = {
                 "terminal_observation": rows(self._typed(final.observation), slots),
                 "TimeLimit.truncated": feedback.truncated[slots].tolist(),
-                **{key: as_list(note) for key, note in self._notes(final.info, slots).items()},
             }
+            for key, column in self._final_infos(final.info, slots).items():
+                endings[key] = as_list(column)
             if feedback.totals is not None:
                 endings["episode"] = self._episodes(*(total[slots] for total in feedback.totals))
             if observed.global_state is not None:

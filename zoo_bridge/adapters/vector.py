@@ -1,5 +1,6 @@
 """Gymnasium's vector API."""
 
+import functools
 from numbers import Real
 from typing import Any
 
@@ -12,7 +13,7 @@ from zoo_bridge.adapters.arrays import rows, spread, with_presence
 from zoo_bridge.adapters.base import all_or_nothing
 from zoo_bridge.adapters.slots import SlotAdapter
 from zoo_bridge.core import Env
-from zoo_bridge.core.errors import InvalidArgumentError, ResetNeededError, whole_number
+from zoo_bridge.core.errors import whole_number
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.seeds import Seeds
 from zoo_bridge.runner.placement import Devices
@@ -31,23 +32,23 @@ class VectorAdapter(SlotAdapter, VectorEnv):
         render_mode: str | None = None,
         strict: bool = False,
         global_state: bool = False,
+        array: str = "numpy",
         devices: Devices = None,
     ) -> None:
         SlotView.require_slots(env)
-        mode = as_autoreset_mode(autoreset_mode)
-        self._attach_slots(
+        self._attach_copies(
             env,
+            SlotView(global_state=global_state),
             num_envs,
-            mode,
+            autoreset_mode,
             render_mode=render_mode,
             strict=strict,
-            global_state=global_state,
+            array=array,
             devices=devices,
         )
-        self.autoreset_mode = self.metadata["autoreset_mode"] = mode
-        self._every_slot = np.ones(self.num_envs, bool)
+        self._attach_slots(env)
         self.single_observation_space = self._slot_observation_space
-        self.single_action_space = self._slot_action_space
+        self.single_action_space = self._row_actions
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
 
@@ -55,25 +56,24 @@ class VectorAdapter(SlotAdapter, VectorEnv):
     def reset(
         self, *, seed: Seeds = None, options: dict[str, Any] | None = None
     ) -> tuple[PyTree, dict[str, Any]]:
-        self._warn_of([name for name in options or () if name != "reset_mask"])
-        chosen = None
-        if options is not None and "reset_mask" in options:
-            chosen = self._chosen_copies(options["reset_mask"])
-        first = self._reset(seed, chosen)
+        arrays, chosen = self._arrays, self._chosen_copies(options)
+        observed = arrays.handed(self._runner.reset(seed, chosen).observed)
+        present = self._every_slot
+        if chosen is not None:
+            present = arrays.from_host(chosen.repeat(len(self.agents)), self.devices)
         if isinstance(seed, Real):
             VectorEnv.reset(self, seed=whole_number("seed", seed, minimum=0))
         self._show()
-        return first
+        infos = with_presence(self._infos(observed), present, arrays.own)
+        return self._typed(observed.observation), infos
 
     @all_or_nothing
-    def step(
-        self, actions: PyTree
-    ) -> tuple[PyTree, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
-        observed, feedback, final = self._runner.step(self._checked(actions))
-        self._show()
-        infos = with_presence(self._infos(observed), self._slots_of(None))
-        if np.count_nonzero(done := feedback.ended):
-            infos.update(with_presence(self._ending_infos(observed, final, done), done))
+    def step(self, actions: PyTree) -> tuple[PyTree, Any, Any, Any, dict[str, Any]]:
+        output, last = self._play(actions)
+        observed, feedback, final = self._arrays.handed(output)
+        infos = with_presence(self._infos(observed), self._every_slot, self._arrays.own)
+        if last is not None:
+            infos.update(self._ending_infos(last, final, feedback.ended))
         observation = self._typed(observed.observation)
         return observation, feedback.reward, feedback.terminated, feedback.truncated, infos
 
@@ -100,66 +100,33 @@ class VectorAdapter(SlotAdapter, VectorEnv):
         if hasattr(self, "_runner"):  # VectorEnv closes even what failed to construct
             self._release()
 
-    def _reset(self, seed: Seeds, chosen: np.ndarray | None) -> tuple[PyTree, dict[str, Any]]:
-        observed = self._runner.reset(seed, chosen).observed
-        infos = with_presence(self._infos(observed), self._slots_of(chosen))
-        return self._typed(observed.observation), infos
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_every_slot"}
 
-    def _checked(self, actions: PyTree) -> PyTree:
-        checked = super()._checked(actions)
-        if self.autoreset_mode is AutoresetMode.DISABLED:
-            self._require_no_finished_copy()
-        return checked
-
-    def _slots_of(self, copies: np.ndarray | None) -> np.ndarray:
-        return self._every_slot if copies is None else copies.repeat(len(self.agents))
+    @functools.cached_property
+    def _every_slot(self) -> Any:
+        return self._arrays.from_host(np.ones(self.num_envs, bool), self.devices)
 
     def _infos(self, observed: ObservationBatch) -> dict[str, Any]:
         infos = self._columns(observed)
         if observed.mask is not None:
-            infos["action_mask"] = observed.mask.view(np.int8)
+            infos["action_mask"] = self._arrays.as_mask(observed.mask)
         return infos
 
     def _ending_infos(
-        self, observed: ObservationBatch, final: ObservationBatch | None, done: np.ndarray
+        self, last: dict[str, Any], final: ObservationBatch | None, ended: Any
     ) -> dict[str, Any]:
-        slots = np.flatnonzero(done)
-        notes = spread(self._notes((final or observed).info, slots), slots, self.num_envs)
+        """What the slots that have `ended` add to the infos, from their `last` ones."""
+        arrays, endings = self._arrays, {}
+        if last or not arrays.on_device:
+            slots = np.flatnonzero(arrays.to_host(ended))
+            endings = spread(self._final_infos(last, slots), slots, self.num_envs)
         if final is None:
-            return notes
-        final_obs = np.full(self.num_envs, None, object)
-        observations = rows(self._typed(final.observation), slots)
-        final_obs[slots] = np.fromiter(observations, object, len(slots))
-        return {"final_obs": final_obs, "final_info": {**self._infos(final), **notes}}
-
-    def _chosen_copies(self, reset_mask: np.ndarray) -> np.ndarray:
-        mask = np.asarray(reset_mask)
-        if mask.dtype != bool or mask.shape not in ((self.num_envs,), (self.num_copies,)):
-            raise InvalidArgumentError(
-                f"reset_mask must be bools of shape ({self.num_envs},), "
-                f"not {mask.dtype} of shape {mask.shape}."
-            )
-        by_copy = mask.reshape(self.num_copies, -1)
-        if (split := by_copy.any(axis=1) != by_copy.all(axis=1)).any():
-            raise InvalidArgumentError(
-                f"reset_mask covers only some agents of copy {split.argmax()}. A copy resets as a "
-                f"whole, so set all {len(self.agents)} of its slots or none."
-            )
-        return by_copy[:, 0]
-
-    def _require_no_finished_copy(self) -> None:
-        if (done := self._runner.latest("step").feedback.ended).any():
-            raise ResetNeededError(
-                f"The episode in slot {done.argmax()} is over and autoreset is disabled. "
-                'Call reset(options={"reset_mask": terminated | truncated}) first.'
-            )
-
-
-def as_autoreset_mode(mode: AutoresetMode | str) -> AutoresetMode:
-    try:
-        return AutoresetMode(mode)
-    except ValueError:
-        raise InvalidArgumentError(
-            f"autoreset_mode must be a gymnasium.vector.AutoresetMode or one of "
-            f"{[known.value for known in AutoresetMode]}, not {mode!r}."
-        ) from None
+            return with_presence(endings, ended, arrays.own)
+        final_obs = self._typed(final.observation)
+        if not arrays.on_device:  # Gymnasium's form: an object for each finished slot
+            finished = np.fromiter(rows(final_obs, slots), object, len(slots))
+            final_obs = np.full(self.num_envs, None, object)
+            final_obs[slots] = finished
+        marked = with_presence({"final_info": self._infos(final) | endings}, ended, arrays.own)
+        return {"final_obs": final_obs, "_final_obs": arrays.own(ended), **marked}

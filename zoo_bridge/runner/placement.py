@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from zoo_bridge._compat import inline_device, sharding_of
 from zoo_bridge.core.batching import DEVICE_AXIS
 from zoo_bridge.core.errors import InvalidArgumentError, whole_number
+from zoo_bridge.core.memory import available_devices
 from zoo_bridge.core.node import PyTree
 
 Devices = int | Sequence[jax.Device] | None
@@ -26,10 +27,10 @@ class Placement:
 
     @classmethod
     def of(cls, copies: int, devices: Devices = None, handed_out: bool = False) -> "Placement":
-        """The `devices` asked for; by default, as many as divide the copies."""
+        """The `devices` asked for; by default one, since the others may be another program's."""
+        available = available_devices()
         if devices is None:
-            return cls.up_to(copies, len(_available()), handed_out)
-        available = _available()
+            return cls((available[0],), handed_out)
         is_count = isinstance(devices, Real) and not isinstance(devices, bool)
         if is_count and devices in range(1, len(available) + 1):
             devices = available[: whole_number("devices", devices)]
@@ -49,7 +50,7 @@ class Placement:
 
     @classmethod
     def up_to(cls, copies: int, most: int, handed_out: bool) -> "Placement":
-        available = _available()[:most]
+        available = available_devices()[:most]
         count = max(count for count in range(1, len(available) + 1) if copies % count == 0)
         return cls(tuple(available[:count]), handed_out)
 
@@ -91,8 +92,3 @@ class Placement:
         if device.platform == "cpu" and not self.handed_out:
             device = inline_device() or device
         return sharding_of(device)
-
-
-def _available() -> list[jax.Device]:
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
-    return [chosen] if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)

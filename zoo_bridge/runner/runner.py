@@ -59,8 +59,8 @@ class Runner:
         self._originals: checkpoint.Originals = {}
         # A step has the old and the new of both; the host has its copies of both outputs too.
         program = self._state.program
-        needed = 2 * bytes_of(program.copies.template) + 4 * bytes_of(program.output.template)
-        require_memory("num_envs", self.copies, needed, self.devices)
+        games, outputs = (2 * bytes_of(one.template) for one in (program.copies, program.output))
+        require_memory("num_envs", self.copies, games + outputs, self.devices, on_host=outputs)
 
     @property
     def env(self) -> Env:

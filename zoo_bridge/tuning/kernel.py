@@ -17,7 +17,7 @@ from zoo_bridge._compat import (
     ONE_THREAD,
     JaxprEqn,
     can_compile_one_kernel,
-    expanded_jaxpr,
+    expanded_closed_jaxpr,
     mark_as_one_kernel,
 )
 from zoo_bridge.core.node import PyTree
@@ -51,7 +51,7 @@ def kernel_jit(
     def call(*arguments: PyTree) -> PyTree:
         nonlocal chosen
         if chosen is None:
-            live = list(live_equations(expanded_jaxpr(traced.trace(*arguments))))
+            live = list(live_equations(expanded_closed_jaxpr(traced.trace(*arguments)).jaxpr))
             if suits_one_kernel(live):
                 chosen = _as_one_kernel(traced, out_shardings)
             elif is_matrix_algebra(live):
