@@ -75,3 +75,5 @@ def test_a_table_reads_the_same_in_a_spreadsheet():
     assert data.startswith(b"\xef\xbb\xbf")
     rows = list(csv.reader(data.decode("utf-8-sig").splitlines()))
     assert rows == [["größe", "' =A1"], ['a,"b"\\n', "-1.5"], ["'@x", ""]]
+    for name in ("1e-3", "007", "3/4", "mar-1", "TRUE", "#N/A"):
+        assert csv_bytes([name, "2s3z"], []).decode() == f"'{name},2s3z\r\n"

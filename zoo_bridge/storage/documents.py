@@ -60,7 +60,7 @@ class Format(Generic[R]):
 
     def decode(self, data: bytes, where: str) -> R:
         """The record in a file's bytes."""
-        return self.parse(_load_json(data, where), where)
+        return self.parse(load_json(data, where), where)
 
     def encode(self, fields: Mapping[str, Any]) -> bytes:
         """The bytes of a file with these fields, which may hold NumPy values."""
@@ -89,7 +89,7 @@ class Format(Generic[R]):
         for version in range(written, self.version):
             try:
                 fields = self.migrations.get(version, dict)(fields)
-            except (AttributeError, LookupError, TypeError) as error:
+            except (AttributeError, LookupError, TypeError, ValueError) as error:
                 raise StorageError(
                     f"{where} is not a valid {self.name} of version {written}: {error!r}."
                 ) from error
@@ -133,7 +133,8 @@ def is_rounded_distribution(shares: Collection[float]) -> bool:
     return abs(sum(shares) - 1) <= slack and min(shares) >= 0
 
 
-def _load_json(data: bytes, where: str) -> object:
+def load_json(data: bytes, where: str) -> object:
+    """The value in a file's bytes, in any Unicode encoding."""
     if len(data) > MAX_DOCUMENT_BYTES:
         raise StorageError(
             f"{where} has {len(data):,} bytes, and the limit is {MAX_DOCUMENT_BYTES:,}."

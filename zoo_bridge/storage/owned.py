@@ -44,23 +44,26 @@ class OwnedFiles:
         folder: It has one writer at a time.
         list_name: The file in it that holds the list.
 
+    Attributes:
+        own: By name, the checksum of each file as it was written.
+
     Raises:
         StorageError: That file is damaged, or is not such a list.
     """
 
     def __init__(self, folder: Path, list_name: str) -> None:
         self.folder, self._list = folder, folder / list_name
-        self._checksums: dict[str, str] = {}
+        self.own: dict[str, str] = {}
         if os.path.lexists(self._list):
             stored = _FORMAT.read(self._list)
-            self._checksums = dict(stored.files)
+            self.own = dict(stored.files)
             self.adopt(stored.writing)  # the writer was killed before it could list them
 
     def adopt(self, names: Iterable[str]) -> None:
         """Take these files for ours, as they are now."""
         for name in self._present(names):
             if checksum := _checksum(self.folder / name):
-                self._checksums[name] = checksum
+                self.own[name] = checksum
 
     def foreign(self, names: Iterable[str]) -> list[Path]:
         """Those of these files that are there, and that somebody else has written or changed."""
@@ -99,32 +102,36 @@ class OwnedFiles:
             for name in names:
                 (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
         before = {name: self._stamp(name) for name in self._present(names)}
-        self._save(names)
+        self.save_list(names)
         try:
             yield
         finally:
             after = self._present(names)
             self.adopt(name for name in after if self._stamp(name) != before.get(name))
             for name in before.keys() - after:
-                self._checksums.pop(name, None)
-            self._save()
+                self.own.pop(name, None)
+            self.save_list()
 
     def delete(self, names: Iterable[str] | None = None) -> None:
         """Delete those of these files that are ours, and the folders that this leaves empty.
 
         By default that is all of them, and the list too.
         """
-        listed = list(self._checksums) if names is None else self._present(names)
+        listed = list(self.own) if names is None else self._present(names)
         with reporting(self.folder):
             for name in filter(self._is_ours, listed):
                 (self.folder / name).unlink()
-                del self._checksums[name]
+                del self.own[name]
                 with contextlib.suppress(OSError):  # it holds other files
                     for parent in PurePosixPath(name).parents[:-1]:
                         (self.folder / parent).rmdir()
             if names is None:
-                self._checksums.clear()
+                self.own.clear()
                 self._list.unlink(missing_ok=True)
+
+    def save_list(self, writing: Iterable[str] = ()) -> None:
+        """Write the list, with the files that are about to change."""
+        _FORMAT.write(self._list, {"files": self.own, "writing": list(writing)})
 
     def _present(self, names: Iterable[str]) -> list[str]:
         found = []
@@ -141,16 +148,13 @@ class OwnedFiles:
         return next(filter(Path.is_symlink, parents), None)
 
     def _is_ours(self, name: str) -> bool:
-        if name not in self._checksums or self._link_above(name):
+        if name not in self.own or self._link_above(name):
             return False
-        return _checksum(self.folder / name) == self._checksums[name]
+        return _checksum(self.folder / name) == self.own[name]
 
     def _stamp(self, name: str) -> tuple[int, ...]:
         status = (self.folder / name).lstat()
         return status.st_ino, status.st_size, status.st_mtime_ns
-
-    def _save(self, writing: Iterable[str] = ()) -> None:
-        _FORMAT.write(self._list, {"files": self._checksums, "writing": list(writing)})
 
 
 def _checksum(path: Path) -> str | None:

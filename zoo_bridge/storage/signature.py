@@ -24,6 +24,7 @@ from zoo_bridge.storage.records import Record
 
 T = TypeVar("T")
 
+OTHER_RULES = "its code computes something else"
 # Attributes that have no part in the rules, or that the signature has elsewhere.
 _NOT_PARAMETERS = {"agents", "env", "name", "render_fps", "teams", "upstream"}
 
@@ -99,7 +100,7 @@ class Signature(Record):
         if other.spaces != self.spaces:
             return "its agents or their spaces differ"
         if any(other.rules.get(key, was) != was for key, was in self.rules.items()):
-            return "its code computes something else"
+            return OTHER_RULES
         return None
 
 

@@ -3,7 +3,15 @@
 import csv
 import io
 import math
+import re
 from collections.abc import Iterable, Sequence
+
+_MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
+# What a spreadsheet would take for a formula, an error, a truth value, a number or a date.
+_NOT_TEXT = re.compile(
+    rf"[=+@#-].*|true|false|[\d.][\d.,:/%e +-]*|({_MONTHS})[a-z]*[ /-]?\d+|\d+[ /-]?({_MONTHS}).*",
+    re.IGNORECASE,
+)
 
 
 def csv_bytes(header: Sequence[str], rows: Iterable[Sequence[str | float | None]]) -> bytes:
@@ -29,5 +37,4 @@ def _cell(value: str | float | None) -> str | float | None:
     if not isinstance(value, str):
         return value if value is not None and math.isfinite(value) else None
     text = printable(value)
-    # A spreadsheet takes a cell that begins with an apostrophe for text, and not for a formula.
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+    return f"'{text}" if _NOT_TEXT.fullmatch(text.strip()) else text

@@ -1,11 +1,12 @@
 """A game's id, options and wrappers, as data that a folder can hold.
 
-A file never makes us import anything. Where a game needs the user's own code, its recipe has a
-signature, by which that game is recognised when the user gives it again.
+A file never makes us import or open anything. Where a game needs the user's own code, its recipe
+has a signature, by which that game is recognised when the user gives it again.
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import shlex
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -20,7 +21,8 @@ from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, Unsu
 from zoo_bridge.core.wrapper import layers
 from zoo_bridge.storage.documents import json_copy
 from zoo_bridge.storage.records import Record, validate
-from zoo_bridge.storage.signature import Signature
+from zoo_bridge.storage.signature import OTHER_RULES, Signature, fingerprint
+from zoo_bridge.storage.upgrade import WITH_WRAPPERS
 from zoo_bridge.suites.registry import as_env, imported_as, make, names_code
 from zoo_bridge.wrappers.records import (
     WrapperSpec,
@@ -72,6 +74,7 @@ class GameRecipe:
     missing: tuple[str, ...] = ()
     signature: Signature | None = None
     _game: Env | None = dataclasses.field(default=None, repr=False)  # as the user gave it
+    _from_file: bool = dataclasses.field(default=False, repr=False)
 
     @classmethod
     def of(cls, game: Env) -> Self:
@@ -96,8 +99,7 @@ class GameRecipe:
         if missing := [*missing, *(f"the option {name}" for name in unstored)]:
             signature = Signature.of(stack[0], rules=True)
             return cls(env_id, options, tuple(wrappers), tuple(missing), signature)
-        limit = {"name": "TimeLimit", "arguments": {"max_steps": given.get("max_cycles")}}
-        if wrappers[:1] == [limit] and given["max_cycles"] != stack[0].time_limit:
+        if wrappers[:1] == [_limit(given)] and given["max_cycles"] != stack[0].time_limit:
             wrappers.pop(0)  # `make` adds that one by itself
         return cls(env_id, options, tuple(wrappers))
 
@@ -106,7 +108,8 @@ class GameRecipe:
         """The recipe of a game that the user gives, with that game as its `env`.
 
         Args:
-            game: An id or an import path as for `make`, an `Env`, or a suite's own environment.
+            game: An id or an import path as for `make`, an `Env`, a suite's own environment, or a
+                recipe.
             options: For `make`, as JSON values.
 
         Raises:
@@ -119,31 +122,77 @@ class GameRecipe:
             raise InvalidArgumentError(
                 f"The options {list(options)} go with an id, and {game!r} is built already."
             )
+        elif isinstance(game, cls):
+            return game
         else:
             env = as_env(game).plain()
         return dataclasses.replace(cls.of(env), _game=env)
 
-    def given(self, game: object, options: Mapping[str, Any] | None = None) -> Self:
+    def given(
+        self, game: object, options: Mapping[str, Any] | None = None, *, rules: bool = True
+    ) -> Self:
         """This recipe with its game given again, so that `env` works whatever is `missing`.
 
         Args:
             game: As in `for_game`. It may lack the outer `wrappers`, which are then added.
             options: For `make`. Those that are left out keep their stored values.
+            rules: False accepts a game whose code has changed, and takes on its new rules.
 
         Raises:
             IncompatibleError: It is another game.
         """
-        kept = self.options if isinstance(game, str) and self._is_named(game) else {}
-        found = self.for_game(game, {**kept, **(options or {})})
-        inner = dataclasses.replace(self, wrappers=self.wrappers[: len(found.wrappers)])
-        if difference := inner.difference(found):
+        own = self
+        if self.signature and not rules:
+            own = dataclasses.replace(
+                self, signature=self.signature.model_copy(update={"rules": {}})
+            )
+        found = self._rebuilt(game, options)
+        # First without the wrappers, which may not fit another game at all.
+        difference = dataclasses.replace(own, wrappers=found.wrappers).difference(found)
+        if difference is None:
+            found = self._around(found)
+            difference = own.difference(found) or own._difference_in_version_2(found)
+        if difference:
             raise IncompatibleError(
                 f"This folder is for {self}, and {found.id} is another game: {difference}. Give "
                 "its own game, or use another folder."
             )
-        return dataclasses.replace(
-            self, _game=with_wrappers(found.env, self.wrappers[len(found.wrappers) :])
-        )
+        signature = found.signature
+        if own.signature and signature:  # the hashes from other releases still hold
+            signature = signature.model_copy(
+                update={"rules": own.signature.rules | signature.rules}
+            )
+        return dataclasses.replace(self, signature=signature, _game=found.env)
+
+    def varied(self, game: object, options: Mapping[str, Any] | None = None) -> Self:
+        """The recipe of any game, with what it lacks of this one's options and wrappers.
+
+        Args:
+            game: As in `for_game`. Only a game of this one's name gets its options.
+            options: For `make`, in place of the stored ones.
+        """
+        return self._around(self._rebuilt(game, options))
+
+    def _rebuilt(self, game: object, options: Mapping[str, Any] | None) -> Self:
+        if not (isinstance(game, str) and self._is_named(game)):
+            return self.for_game(game, options)
+        self._require_safe_options(options or {})
+        return self.for_game(game, {**self.options, **(options or {})})
+
+    def _around(self, inner: Self) -> Self:
+        lacking = self.added_wrappers if "max_cycles" in inner.options else list(self.wrappers)
+        for wrapper in inner.wrappers:
+            if wrapper in lacking:
+                lacking.remove(wrapper)
+        return inner.wrapped(lacking)
+
+    def _difference_in_version_2(self, found: Self) -> str | None:
+        """A run of that version has a hash of its rules together with its wrappers."""
+        key = f"jax {jax.__version__}"
+        if not (self.signature and found.signature and key in found.signature.rules):
+            return None
+        stored = self.signature.rules.get(key + WITH_WRAPPERS)
+        return OTHER_RULES if stored and stored != fingerprint(found.env) else None
 
     def wrapped(self, wrappers: Sequence[WrapperSpec]) -> Self:
         """This recipe with further wrappers around its game."""
@@ -196,7 +245,8 @@ class GameRecipe:
         for wrapper in record.wrappers:
             wrapper_call(wrapper, where)
         missing = tuple(map(str, record.missing))
-        return cls(record.id, record.options, tuple(record.wrappers), missing, record.signature)
+        wrappers = tuple(record.wrappers)
+        return cls(record.id, record.options, wrappers, missing, record.signature, _from_file=True)
 
     def as_json(self) -> dict[str, Any]:
         """The object that stands for the recipe in a file."""
@@ -208,9 +258,17 @@ class GameRecipe:
         return fields
 
     @property
+    def added_wrappers(self) -> list[WrapperSpec]:
+        """The `wrappers` without the time limit that `make` itself gives a user's game."""
+        by_make = bool(self.missing) and self.wrappers[:1] == (_limit(self.options),)
+        return list(self.wrappers[by_make:])
+
+    @property
     def needs_game(self) -> bool:
         """Whether `env` works only once the game is `given`."""
-        return self._game is None and (bool(self.missing) or names_code(self.id))
+        if self._game is not None:
+            return False
+        return bool(self.missing or names_code(self.id) or self._unsafe_options)
 
     @cached_property
     def env(self) -> Env:
@@ -221,13 +279,38 @@ class GameRecipe:
         """
         if self._game is not None:
             return self._game
-        if self.needs_game:
-            example = self.id if names_code(self.id) else "file.py:Name"
+        self.require_buildable()
+        return with_wrappers(make(self.id, **self.options), self.wrappers)
+
+    def require_buildable(self, given: Collection[str] = ()) -> None:
+        """Refuse to build from a file what could run the code of whoever wrote it.
+
+        Args:
+            given: The options that the user has given again.
+
+        Raises:
+            UnsupportedError: The game needs code, or an option could name a file or a module.
+        """
+        if self.missing or names_code(self.id):
+            example = shlex.quote(self.id) if names_code(self.id) else "file.py:Name"
             raise UnsupportedError(
                 f"{self.id} was made with {' and '.join(self.missing) or _OWN_CODE}, which "
                 f"a folder never loads. Give the game again, with --game {example} or in Python."
             )
-        return with_wrappers(make(self.id, **self.options), self.wrappers)
+        self._require_safe_options(given)
+
+    @property
+    def _unsafe_options(self) -> list[str]:
+        return unsafe_options(self.id, self.options) if self._from_file else []
+
+    def _require_safe_options(self, given: Collection[str]) -> None:
+        if unsafe := [name for name in self._unsafe_options if name not in given]:
+            stored = {name: self.options[name] for name in unsafe}
+            raise UnsupportedError(
+                f"The stored options {stored} of {self.id} could name a file or a module, so a "
+                "folder never passes them on. If you trust them, give them again, with --set or "
+                "in Python."
+            )
 
     def __str__(self) -> str:
         parts = [f"{name}={value!r}" for name, value in self.options.items()]
@@ -240,6 +323,10 @@ class GameRecipe:
         return f"{self.id} with {', '.join(parts) or 'its defaults'}"
 
 
+def _limit(options: Mapping[str, Any]) -> WrapperSpec:
+    return {"name": "TimeLimit", "arguments": {"max_steps": options.get("max_cycles")}}
+
+
 def _name_of(wrapper: WrapperSpec) -> str:
     return wrapper if isinstance(wrapper, str) else wrapper["name"]
 
@@ -249,3 +336,7 @@ def _same_values(left: Sequence[ArrayLike], right: Sequence[ArrayLike]) -> bool:
         return False
     pairs = zip(left, right, strict=False)
     return len(left) == len(right) and all(a is b or np.array_equal(a, b) for a, b in pairs)
+
+
+def unsafe_options(env_id: str, options: Mapping[str, Any]) -> list[str]:
+    return [name for name, value in options.items() if isinstance(value, Mapping)]
