@@ -3,6 +3,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gymnasium.envs.phys2d.cartpole import CartPoleJaxEnv
 from gymnasium.envs.phys2d.pendulum import PendulumParams
 from gymnasium.experimental.functional import FuncEnv
 from gymnasium.spaces import Box, Discrete
@@ -88,5 +89,22 @@ def test_params_take_effect_or_are_refused():
 
 def test_a_python_wrapper_is_refused_and_not_dropped():
     made = gymnasium.wrappers.ClipReward(gymnasium.make("phys2d/Pendulum-v0"), -1, 1)
-    with pytest.raises(IncompatibleError, match="ClipReward runs in Python"):
+    with pytest.raises(IncompatibleError, match="ClipReward run in Python"):
         zb.wrap(made)
+
+
+@pytest.mark.parametrize("method", ["reset", "step"])
+def test_a_reset_or_step_of_the_users_own_is_refused_and_not_skipped(method):
+    def own(*arguments, **keywords):
+        raise AssertionError("it cannot be compiled")
+
+    patched = CartPoleJaxEnv()
+    setattr(patched, method, own)
+    limit = type("Limit", (gymnasium.wrappers.TimeLimit,), {method: own})
+    for made in (
+        type("Shaped", (CartPoleJaxEnv,), {method: own})(),
+        patched,
+        limit(CartPoleJaxEnv(), 5),
+    ):
+        with pytest.raises(IncompatibleError, match="run in Python"):
+            zb.wrap(made)

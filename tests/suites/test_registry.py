@@ -7,6 +7,7 @@ import pytest
 import zoo_bridge as zb
 from tests.suites.playing import assert_cut_off_after, play
 from zoo_bridge.core.errors import InvalidArgumentError, MissingExtraError, UnknownIdError
+from zoo_bridge.suites.registry import unsafe_options
 
 PLUGIN = """
 from zoo_bridge import make as built_in
@@ -23,6 +24,29 @@ def make(name, rounds=1):
 def wrap(upstream):
     return make("pennies", upstream.rounds) if isinstance(upstream, Table) else None
 """
+
+
+OWN_GAMES = """
+import zoo_bridge as zb
+
+def pennies(max_cycles=5):
+    return zb.wrappers.TimeLimit(zb.make("zoo/matrix", rounds=99), max_cycles)
+
+def short(steps=5):
+    return pennies(steps)
+
+def poker():
+    return zb.make("zoo/kuhn_poker")
+
+def lenient(**options):
+    return zb.make("zoo/matrix", rounds=options.get("rounds", 1))
+"""
+
+
+@pytest.fixture
+def own(tmp_path):
+    (tmp_path / "own_games.py").write_text(OWN_GAMES)
+    return f"{tmp_path}/own_games.py"
 
 
 def run_python(code):
@@ -111,6 +135,48 @@ def test_an_end_by_the_rules_on_the_last_cycle_terminates():
 def test_a_bad_max_cycles_is_refused(max_cycles):
     with pytest.raises(InvalidArgumentError, match="max_cycles must be a whole number"):
         zb.make("pgx/tic_tac_toe", max_cycles=max_cycles)
+
+
+def test_max_cycles_takes_effect_in_a_users_game_or_is_refused(own):
+    assert zb.make(f"{own}:pennies", max_cycles=20).time_limit == 20
+    assert zb.make(f"{own}:short", max_cycles=3).time_limit == 3
+    assert zb.make(f"{own}:poker", max_cycles=20).time_limit == 3  # its rules end it
+    with pytest.raises(InvalidArgumentError, match="has a limit of 5 steps"):
+        zb.make(f"{own}:short", max_cycles=20)
+
+
+def test_an_option_that_a_users_game_would_swallow_is_refused(own):
+    assert zb.make(f"{own}:lenient", rounds=4).time_limit == 4
+    with pytest.raises(InvalidArgumentError, match=r"'ronuds' .* never uses it"):
+        zb.make(f"{own}:lenient", ronuds=4)
+
+
+@pytest.mark.parametrize(
+    ("env_id", "options", "message"),
+    [
+        ("jaxmarl/SMAX", {"walls_cause_death": "false"}, "True or False"),
+        ("jaxmarl/SMAX", {"unit_type_health": [1, 2]}, "each of the 6 unit types"),
+        ("jaxmarl/jaxnav", {"goal_rew": [1, 2]}, "one number"),
+        ("brax/ant", {"ctrl_cost_weight": [1, 2]}, "one number"),
+    ],
+)
+def test_an_option_of_another_shape_or_kind_is_refused(env_id, options, message):
+    with pytest.raises(InvalidArgumentError, match=message):
+        zb.make(env_id, **options)
+
+
+@pytest.mark.parametrize(
+    ("env_id", "options", "unsafe"),
+    [
+        ("jaxmarl/overcooked", {"layout": "coord_ring", "max_steps": 9}, []),
+        ("jaxmarl/jaxnav", {"map_params": {"map_size": [5, 5], "fill": None}}, []),
+        ("jaxmarl/jaxnav", {"map_params": {"dir_path": "maps"}}, ["map_params"]),
+        ("pgx/bridge_bidding", {"dds_results_table_path": "a.npy"}, ["dds_results_table_path"]),
+        ("parlour/pennies", {"layout": ["a"], "by": {"a": 1}, "rounds": 2}, ["layout", "by"]),
+    ],
+)
+def test_text_counts_as_a_file_name_unless_a_suite_takes_it_as_a_word(env_id, options, unsafe):
+    assert unsafe_options(env_id, options) == unsafe
 
 
 def test_a_third_party_adds_a_suite_through_an_entry_point(tmp_path, monkeypatch):

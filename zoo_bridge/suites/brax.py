@@ -23,9 +23,11 @@ from zoo_bridge.suites._foreign import (
     check_options,
     draw_robot,
     in_working_precision,
+    is_plain,
     keyword_names,
     layers,
     silenced,
+    with_counts,
     with_limit,
 )
 
@@ -59,7 +61,7 @@ def make(name: str, max_cycles: int | None = None, **options: Any) -> Env:
     game, robot = f"brax/{name}", envs._envs[name]
     check_options(game, options, [*keyword_names(robot), "episode_length", "action_repeat"])
     episodes = episode_options(options, max_cycles, _DEFAULT_LENGTH)
-    own = {key: value for key, value in options.items() if key not in episodes}
+    own = with_counts({key: options[key] for key in options if key not in episodes}, robot)
 
     def build() -> Env:
         return BraxEnv(training.EpisodeWrapper(robot(**own), **episodes))
@@ -100,7 +102,7 @@ class BraxEnv(SingleAgentEnv):
     def __init__(self, upstream: Any) -> None:
         self.upstream = upstream
         # `envs.create` adds that wrapper by default. It would replace the last observation.
-        self._episodic = upstream.env if isinstance(upstream, self._resets) else upstream
+        self._episodic = upstream.env if is_plain(upstream, *self._resets) else upstream
         *wrappers, self._robot = layers(self._episodic, "env")
         self.name = f"{self._suite}/{type(self._robot).__name__}"
         repeat = 1

@@ -81,7 +81,7 @@ def wrap(upstream: object) -> Env | None:
 
 
 class CraftaxEnv(SingleAgentEnv):
-    """The last step's info has `Achievements/<name>`: 100 if it was reached, else 0."""
+    """The info has `Achievements/<name>`: 100 once it has been reached, else 0."""
 
     _raw_keys = True  # its state keeps one, and a raw key packs into the runner's buffer
 
@@ -92,8 +92,7 @@ class CraftaxEnv(SingleAgentEnv):
         self._declare(self._declared_observations(), to_gymnasium(upstream.action_space(params)))
 
     def render(self, state: State) -> np.ndarray:
-        classic = hasattr(state, "zombies")
-        return np.array(_renderer(classic)(state)).clip(0, 255).astype(np.uint8)
+        return np.array(_renderer(_is_classic(state))(state)).clip(0, 255).astype(np.uint8)
 
     def _reset(self, key: Array) -> Transition:
         observation, state = self.upstream.reset(key, self._params)
@@ -106,7 +105,8 @@ class CraftaxEnv(SingleAgentEnv):
         # Craftax's one flag includes the limit. A death on the very last step is still a death.
         ends_anyway = game.is_terminal(state, params.replace(max_timesteps=state.timestep + 1))
         terminated = jnp.logical_and(done, (state.timestep < params.max_timesteps) | ends_anyway)
-        return Transition(as_member(None, observation), state, reward, terminated, done, _own(info))
+        info = _own(info, state)
+        return Transition(as_member(None, observation), state, reward, terminated, done, info)
 
     def _declared_observations(self) -> Space | None:
         space = declared_space(self.upstream.observation_space, self._params)
@@ -118,9 +118,17 @@ class CraftaxEnv(SingleAgentEnv):
         return space
 
 
-def _own(info: Mapping[str, Any]) -> dict[str, Any]:
-    """Without `discount`, which is 0 at the limit too."""
-    return {name: value for name, value in as_info(info).items() if name != "discount"}
+def _is_classic(state: State) -> bool:
+    return hasattr(state, "zombies")
+
+
+def _own(info: Mapping[str, Any], state: State) -> dict[str, Any]:
+    """With the achievements so far, and without `discount`, which is 0 at the limit too."""
+    classic = _is_classic(state)
+    common = importlib.import_module(f"craftax.craftax{'_classic' * classic}.envs.common")
+    # Craftax reports them only when it ends an episode itself, and a wrapper may end one sooner.
+    so_far = (common.compute_score if classic else common.log_achievements_to_info)(state, True)
+    return {name: so_far.get(name, x) for name, x in as_info(info).items() if name != "discount"}
 
 
 @functools.cache

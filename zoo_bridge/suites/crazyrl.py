@@ -94,7 +94,7 @@ class CrazyRLEnv(ForeignEnv):
         nobody = jnp.zeros(len(self.agents), bool)
         return self._emit(observation, jnp.zeros(self._reward.shape), nobody, nobody, info, state)
 
-    def step(self, state: State, actions: Actions, key: Array) -> tuple[State, TimeStep]:
+    def _advance(self, state: State, actions: Actions, key: Array) -> tuple[State, TimeStep]:
         return self._emit(
             *self.upstream.step(from_tree(state), self._stacked(actions), self._key(key))
         )
@@ -157,5 +157,5 @@ class CrazyRLEnv(ForeignEnv):
             reward=reward,
             terminated=terminated,
             truncated=over & ~terminated,
-            info=info_like(self._info or {}, as_info(info)),
+            info=info_like(self._info, as_info(info)),
         )

@@ -28,6 +28,7 @@ from zoo_bridge.suites._foreign import (
     check_options,
     from_tree,
     in_working_precision,
+    is_plain,
     layers,
 )
 
@@ -74,10 +75,11 @@ def wrap(upstream: object) -> Env | None:
     if not isinstance(game, FunctionalJaxEnv | FunctionalJaxVectorEnv):
         return None
     for layer in [*wrappers, game]:
-        if not isinstance(layer, FunctionalJaxEnv | OrderEnforcing | PassiveEnvChecker | TimeLimit):
+        if not is_plain(layer, FunctionalJaxEnv, OrderEnforcing, PassiveEnvChecker, TimeLimit):
             raise IncompatibleError(
-                f"{type(layer).__name__} runs in Python, and cannot be compiled. Pass a FuncEnv, "
-                "or the result of gymnasium.make, and use zb.wrappers."
+                f"The reset and step of {type(layer).__name__} run in Python, and cannot be "
+                "compiled. Pass a FuncEnv that makes the same changes, or the result of "
+                "gymnasium.make, and use zb.wrappers."
             )
     limits = [layer._max_episode_steps for layer in wrappers if isinstance(layer, TimeLimit)]
     return in_working_precision(lambda: FunctionalEnv(game.func_env, min(limits, default=None)))

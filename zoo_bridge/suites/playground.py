@@ -12,6 +12,7 @@ from zoo_bridge.suites._foreign import (
     check_options,
     draw_robot,
     in_working_precision,
+    is_plain,
     layers,
     silenced,
 )
@@ -73,7 +74,7 @@ class PlaygroundEnv(BraxEnv):
             )
         episodic, config = upstream, task._config
         if "episode_length" in config and not any(isinstance(w, EpisodeWrapper) for w in wrappers):
-            episodic = upstream.env if isinstance(upstream, self._resets) else upstream
+            episodic = upstream.env if is_plain(upstream, *self._resets) else upstream
             episodic = EpisodeWrapper(
                 episodic, config.episode_length, config.get("action_repeat", 1)
             )

@@ -14,7 +14,7 @@ import importlib.metadata
 import inspect
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -41,20 +41,29 @@ ENTRY_POINT_GROUP = "zoo_bridge.suites"
 class _Suite(NamedTuple):
     module: str
     package: str | None = None  # what it imports. Its extra has the suite's name.
+    # The options whose text is only ever compared with the suite's own words, or parsed as a map.
+    words: tuple[str, ...] = ()
+
+
+_JAXMARL_WORDS = (
+    *("act_type", "action_type", "attack_mode", "backend", "homogenisation_method", "layout"),
+    *("map_id", "observation_type", "scenario", "score_function"),
+    *("map_data", "sample_test_case_type", "unit_type_names", "unit_type_shorthands"),
+)
 
 
 _SUITES = {
     "zoo": _Suite("zoo_bridge.games"),
-    "jaxmarl": _Suite("zoo_bridge.suites.jaxmarl", "jaxmarl"),
+    "jaxmarl": _Suite("zoo_bridge.suites.jaxmarl", "jaxmarl", _JAXMARL_WORDS),
     "pgx": _Suite("zoo_bridge.suites.pgx", "pgx"),
     "jumanji": _Suite("zoo_bridge.suites.jumanji", "jumanji"),
     "gymnax": _Suite("zoo_bridge.suites.gymnax", "gymnax"),
     "craftax": _Suite("zoo_bridge.suites.craftax", "craftax"),
     # Before Brax, whose wrappers its tasks come in.
     "playground": _Suite("zoo_bridge.suites.playground", "mujoco_playground"),
-    "brax": _Suite("zoo_bridge.suites.brax", "brax"),
-    "navix": _Suite("zoo_bridge.suites.navix", "navix"),
-    "xminigrid": _Suite("zoo_bridge.suites.xminigrid", "xminigrid"),
+    "brax": _Suite("zoo_bridge.suites.brax", "brax", ("backend",)),
+    "navix": _Suite("zoo_bridge.suites.navix", "navix", ("observation_fn",)),
+    "xminigrid": _Suite("zoo_bridge.suites.xminigrid", "xminigrid", ("grid_type",)),
     "funcenv": _Suite("zoo_bridge.suites.funcenv", "gymnasium"),
     "crazyrl": _Suite("zoo_bridge.suites.crazyrl"),
 }
@@ -67,7 +76,7 @@ def _plugins() -> dict[str, importlib.metadata.EntryPoint]:
 
 def _load(suite: str) -> ModuleType:
     if suite in _SUITES:
-        module, package = _SUITES[suite]
+        module, package, _ = _SUITES[suite]
         if package is None:
             return importlib.import_module(module)
         return import_extra(module, suite, f"The suite {suite!r}")
@@ -112,7 +121,8 @@ def make(env_id: str, /, *, max_cycles: int | None = None, **options: Any) -> En
         env_id: `"<suite>/<the suite's own id>"`, one of `env_ids()`. Or `"file.py:Name"` or
             `"package.module:Name"`, which is imported and called with the options, and gives
             anything that `wrap` takes. That runs its code, so pass only text that you trust.
-        max_cycles: Truncate an episode after exactly this many steps.
+        max_cycles: Truncate an episode after exactly this many steps. Your own class or factory
+            is given it too, if it has such a parameter.
         **options: The game's own options. Each either takes effect or is refused.
 
     Returns:
@@ -139,7 +149,9 @@ def make(env_id: str, /, *, max_cycles: int | None = None, **options: Any) -> En
     if max_cycles is not None:
         given["max_cycles"] = max_cycles = whole_number("max_cycles", max_cycles, maximum=2**31 - 1)
     if names_code(env_id):
-        env = _user_game(env_id, options).replace(_imported_as=HostOnly((env_id, given)))
+        env = _user_game(env_id, options, max_cycles).replace(
+            _imported_as=HostOnly((env_id, given))
+        )
     else:
         game = _suite_game(env_id, options, max_cycles)
         env = game.replace(name=env_id, _made_with=HostOnly((given, jax.tree.leaves(game))))
@@ -156,6 +168,30 @@ def names_code(env_id: str) -> bool:
     with contextlib.suppress(MissingExtraError, UnknownIdError):
         return name not in _load(suite).env_ids()
     return True
+
+
+def unsafe_options(env_id: str, options: Mapping[str, Any]) -> list[str]:
+    """The names of the options that could name a file, a module or a pickle to `make`.
+
+    That is any text, at any depth, except where a suite of this package takes it as a word.
+
+    Examples:
+        >>> options = {"map_id": "Grid-Buffer", "map_params": {"dir_path": "maps"}, "max_steps": 9}
+        >>> unsafe_options("jaxmarl/jaxnav", options)
+        ['map_params']
+    """
+    suite = _SUITES.get(env_id.partition("/")[0])
+
+    def has_text(name: object, value: object) -> bool:
+        if isinstance(value, Mapping):  # our suites take its keys as names of arguments
+            return suite is None or any(has_text(*item) for item in value.items())
+        if isinstance(value, list | tuple):
+            return any(has_text(name, part) for part in value)
+        if isinstance(value, str):
+            return suite is None or name not in suite.words
+        return not isinstance(value, int | float | None)
+
+    return [name for name, value in options.items() if has_text(name, value)]
 
 
 def imported_as(game: Env) -> tuple[str, dict[str, Any]] | None:
@@ -178,12 +214,15 @@ def _suite_game(env_id: str, options: dict[str, Any], max_cycles: int | None) ->
     return suite.make(name, **options)
 
 
-def _user_game(import_path: str, options: dict[str, Any]) -> Env:
-    built = user_games.build(import_path, options)
+def _user_game(import_path: str, options: dict[str, Any], max_cycles: int | None) -> Env:
+    built = user_games.build(import_path, options, max_cycles)
     try:
-        return wrap(built).plain()
+        game = wrap(built).plain()
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"{import_path} gives no game: {error}") from error
+    if max_cycles is not None:
+        user_games.require_no_earlier_limit(game, max_cycles)
+    return game
 
 
 def _suites_in_use() -> Iterator[ModuleType]:

@@ -1,5 +1,6 @@
 """Imports a user's own game, which is named as `file.py:Name` or `package.module:Name`."""
 
+import contextlib
 import hashlib
 import importlib
 import importlib.machinery
@@ -8,14 +9,20 @@ import inspect
 import os
 import sys
 import traceback
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import cloudpickle
+import jax
 
+from zoo_bridge._compat import used_inputs
+from zoo_bridge.core import Env
 from zoo_bridge.core.errors import InvalidArgumentError, ZooBridgeError, unknown_id
+from zoo_bridge.core.spaces import placeholder
+from zoo_bridge.suites._foreign import limits, silenced
 
 
 def is_import_path(text: str) -> bool:
@@ -32,7 +39,7 @@ def is_import_path(text: str) -> bool:
     return name.isidentifier() and (where.endswith(".py") or is_module)
 
 
-def build(import_path: str, options: Mapping[str, Any]) -> object:
+def build(import_path: str, options: Mapping[str, Any], max_cycles: int | None) -> object:
     """Import a class or a factory and call it with the options. Any other object is taken as it is.
 
     Raises:
@@ -48,14 +55,16 @@ def build(import_path: str, options: Mapping[str, Any]) -> object:
         if options:
             raise InvalidArgumentError(f"{import_path} is built already, so it takes no options.")
         return factory
-    try:
+    problem = None
+    with contextlib.suppress(ValueError):  # it has no signature, so the call must tell
         signature = inspect.signature(factory)
-        signature.bind(**options)
-    except TypeError as error:
-        known = [*signature.parameters, "max_cycles"]
-        raise InvalidArgumentError(f"{import_path}: {error}. Its options are {known}.") from error
-    except ValueError:  # it has no signature, so the call must tell
-        pass
+        if max_cycles is not None and "max_cycles" in signature.parameters:
+            options = {**options, "max_cycles": max_cycles}
+        problem = _problem_with(options, factory, signature)
+    if problem:
+        named = (one.name for one in signature.parameters.values() if one.kind != one.VAR_KEYWORD)
+        known = list(dict.fromkeys([*named, "max_cycles"]))
+        raise InvalidArgumentError(f"{import_path}: {problem}. Its options are {known}.")
     try:
         return factory(**options)
     except ZooBridgeError:
@@ -65,6 +74,58 @@ def build(import_path: str, options: Mapping[str, Any]) -> object:
             f"{import_path} cannot be built: {_cause(error, module.__file__)}. Check its code and "
             "its options."
         ) from error
+
+
+def require_no_earlier_limit(game: Env, max_cycles: int) -> None:
+    """Refuse a game that cuts its episodes off by itself before `max_cycles` could."""
+    own = game.time_limit or limits.declared_limit(game.upstream or game)
+    if own is None or own >= max_cycles:
+        return
+    key = limits.any_key()
+    idle = {agent: placeholder(game.action_space(agent)) for agent in game.agents}
+    state = jax.eval_shape(game.reset, key)[0]
+    # A game that never truncates has a longest episode by its rules, which no limit could move.
+    if any(used_inputs(lambda state: game.step(state, idle, key)[1].truncated, state)):
+        raise InvalidArgumentError(
+            f"max_cycles={max_cycles} cannot take effect, because {game.name} has a limit of "
+            f"{own} steps. Raise that with the game's own option, or give its class or factory a "
+            "parameter max_cycles."
+        )
+
+
+def _problem_with(
+    options: Mapping[str, Any], factory: Callable[..., object], signature: inspect.Signature
+) -> str | None:
+    try:
+        signature.bind(**options)
+    except TypeError as error:
+        return str(error)
+    for name in options.keys() - signature.parameters.keys():
+        if _drops(factory, options, name):
+            return f"it takes the option {name!r} into its ** arguments, and never uses it"
+    return None
+
+
+class _Probe:
+    """The value of an option that fails on any use."""
+
+    def _fail(self, *args: object) -> Any:
+        raise TypeError("The option is used.")
+
+    __bool__ = __eq__ = __hash__ = __repr__ = __getattribute__ = _fail
+
+
+def _drops(factory: Callable[..., object], options: Mapping[str, Any], name: str) -> bool:
+    """Whether `factory` builds its game without reading or keeping the option `name`."""
+    probe = _Probe()
+    kept = weakref.ref(probe)
+    try:
+        with silenced():
+            game = factory(**{**options, name: probe})
+    except Exception:  # the game's own code can raise anything
+        return False
+    del probe
+    return game is not None and kept() is None
 
 
 def _import(where: str) -> ModuleType:

@@ -1,6 +1,5 @@
 """XLand-MiniGrid: MiniGrid's tasks, and rooms whose rules and goal come from a ruleset."""
 
-import warnings
 from typing import Any, Self
 
 import jax
@@ -30,6 +29,7 @@ from zoo_bridge.suites._foreign import (
     check_options,
     fields_of,
     in_working_precision,
+    is_plain,
     is_stock,
     layers,
     limits,
@@ -79,7 +79,7 @@ class XMiniGridEnv(SingleAgentEnv):
 
     def __init__(self, upstream: Environment, params: EnvParams) -> None:
         self.upstream, self.params = upstream, jax.tree.map(jnp.asarray, _checked(params))
-        self._episodic = upstream._env if isinstance(upstream, _RESETS) else upstream
+        self._episodic = upstream._env if is_plain(upstream, *_RESETS) else upstream
         self.name = f"xminigrid/{type(layers(upstream)[-1]).__name__}"
         for layer in layers(self._episodic):
             if isinstance(layer, _RESETS):
@@ -87,12 +87,6 @@ class XMiniGridEnv(SingleAgentEnv):
                     f"{type(layer).__name__} resets {self.name}, which the adapters do themselves. "
                     "Pass the environment without it."
                 )
-        if isinstance(params, XLandEnvParams) and params.ruleset is XLandEnvParams().ruleset:
-            warnings.warn(
-                "This XLand room has no ruleset, so it has no goal and never gives a reward. Pass "
-                "ruleset=, a RuleSet or a Benchmark of xminigrid.",
-                stacklevel=2,
-            )
         self.time_limit = limits.time_limit(params.max_steps)
         one_task = self._drawn(self._any_key())[0]
         observations = _observations(upstream.observation_shape(one_task))
@@ -102,7 +96,7 @@ class XMiniGridEnv(SingleAgentEnv):
         """This room with another ruleset, or other params, from the next episode on."""
         if isinstance(params, RuleSet | Benchmark) and hasattr(self.params, "ruleset"):
             params = self.params.replace(ruleset=params)
-        if _shapes(params) != _shapes(self.params):
+        if _shapes(_checked(params)) != _shapes(self.params):
             raise InvalidArgumentError(
                 f"{self.name} runs with {_shapes(self.params)}, and only the numbers in those "
                 "arrays can change. Pad the ruleset to these shapes, or make a new game."
@@ -130,10 +124,17 @@ class XMiniGridEnv(SingleAgentEnv):
 
 
 def _checked(params: EnvParams) -> EnvParams:
-    if isinstance(params, XLandEnvParams) and not isinstance(params.ruleset, RuleSet | Benchmark):
+    if not isinstance(params, XLandEnvParams):
+        return params
+    if not isinstance(params.ruleset, RuleSet | Benchmark):
         raise InvalidArgumentError(
             f"ruleset takes a RuleSet or a Benchmark of xminigrid, not {params.ruleset!r}. For a "
             "published one, pass xminigrid.load_benchmark(name)."
+        )
+    if params.ruleset is XLandEnvParams().ruleset:
+        raise InvalidArgumentError(
+            "An XLand room without a ruleset has no goal, and never gives a reward. Pass ruleset=, "
+            "a RuleSet or a Benchmark such as xminigrid.load_benchmark('trivial-1m')."
         )
     return params
 

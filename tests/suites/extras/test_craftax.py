@@ -52,6 +52,16 @@ def test_death_terminates_also_at_the_limit_and_the_end_has_the_achievements(
     assert (last.info["Achievements/collect_wood"], last.info["Achievements/eat_cow"]) == (100, 0)
 
 
+def test_an_episode_that_a_wrapper_cuts_off_has_its_achievements(classic):
+    key, env = jax.random.key(0), zb.wrappers.TimeLimit(classic, 1)
+    state, _ = playing.reset(env, key)
+    game = state.inner.replace(achievements=state.inner.achievements.at[0].set(True))
+    _, last = playing.step(env, state._replace(inner=game), {"agent_0": np.int32(0)}, key)
+    assert last.truncated[0]
+    assert (last.info["Achievements/collect_wood"], last.info["Achievements/eat_cow"]) == (100, 0)
+    assert last.info["score"] == pytest.approx(101 ** (1 / 22) - 1, rel=1e-4)
+
+
 @pytest.mark.sweep
 def test_a_strong_player_stays_inside_the_space():
     env = zb.make("craftax/Craftax-Symbolic-v1")

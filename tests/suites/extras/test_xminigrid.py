@@ -94,5 +94,12 @@ def test_what_would_play_another_game_is_named():
         zb.wrap((wrappers.Wrapper(wrappers.DmEnvAutoResetWrapper(game)), params))
     with pytest.raises(InvalidArgumentError, match="load_benchmark"):
         zb.make(f"xminigrid/{ROOM}", ruleset="trivial-21k")
-    with pytest.warns(UserWarning, match="never gives a reward"):
+    with pytest.raises(InvalidArgumentError, match="never gives a reward"):
         zb.make(f"xminigrid/{ROOM}")
+
+    class Shaped(wrappers.GymAutoResetWrapper):
+        def step(self, params, timestep, action):
+            return super().step(params, timestep, action).replace(reward=jnp.float32(1))
+
+    with pytest.raises(IncompatibleError, match="Shaped resets"):
+        zb.wrap((Shaped(game), params))

@@ -43,6 +43,31 @@ def test_a_subclass_of_a_family_keeps_its_own_observations_masks_infos_and_rules
     assert list(last.agent_info["effort"]) == [2]
 
 
+def test_a_subclass_of_a_family_may_state_a_truncation():
+    class Cut(ShortWalk):
+        def step_env(self, key, state, actions):
+            *results, dones, _ = super().step_env(key, state, actions)
+            return *results, dones, {"truncated": dones["__all__"]}
+
+    (episode,) = play(zb.wrap(Cut()), episodes=1)
+    assert episode.steps[-1].timestep.truncated.all()
+
+
+def test_a_subclass_of_hanabi_keeps_its_own_masks():
+    class Timid(environments.Hanabi):
+        def get_avail_actions(self, state):
+            return dict.fromkeys(self.agents, jnp.arange(self.num_moves) == 0)
+
+    env = zb.wrap(Timid())
+    masks = jax.jit(lambda key: env.reset(key)[1].action_mask)(jax.random.key(0))
+    assert [mask.sum() for mask in masks.values()] == [1, 1]
+
+
+class MisnamedMasks(environments.SimpleMPE):
+    def get_avail_actions(self, state):
+        return {"agent0": jnp.ones(5)}
+
+
 class Clock(NamedTuple):
     step: int
 
@@ -126,6 +151,7 @@ def race_with(**attributes):
     ("build", "message"),
     [
         (lambda: LogWrapper(environments.SimpleMPE()), "LogWrapper is one of JaxMARL's wrappers"),
+        (MisnamedMasks, "action masks .*agent0"),
         (ShapedInStep, "Move the change into `step_env`"),
         (lambda: environments.MultiAgentEnv(2), "has no reset"),
         (lambda: race_with(agents=["a", "a"]), "distinct agents"),

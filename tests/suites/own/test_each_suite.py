@@ -1,5 +1,7 @@
 """What only one suite's base class allows."""
 
+import functools
+
 import gymnax
 import jax
 import jax.numpy as jnp
@@ -159,15 +161,56 @@ def test_a_jaxmarl_method_with_another_signature_costs_only_the_global_state(met
         env.global_state(None)
 
 
-def test_jaxmarl_masks_may_be_asked_for_by_agent_and_unusable_ones_are_not_left_out_silently():
+def test_jaxmarl_masks_may_be_asked_for_by_agent():
     def by_agent(self, state, agent):
         return jnp.array([1, agent == "agent_1"])
 
     masks = timesteps(JaxMarlWalk.having(get_avail_actions=by_agent)).action_mask
     assert [masks[agent][0].tolist() for agent in masks] == [[True, False], [True, True]]
-    with pytest.warns(UserWarning, match="without action masks"):
-        env = zb.wrap(JaxMarlWalk.having(get_avail_actions=lambda self: None))
-    assert timesteps(env).action_mask == {}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"get_avail_actions": lambda self: None},
+        {"get_avail_actions": lambda self, state: self.to_each([True, bool(state.time)])},
+        {"get_avail_actions": lambda self, state: self.to_each(jnp.ones(3))},
+        {
+            "get_avail_actions": lambda self, state: self.to_each(jnp.ones(2)),
+            "action_space": lambda self: spaces.Box(0, 1, (), jnp.int32),
+        },
+    ],
+    ids=["another signature", "not traceable", "too long", "a space that takes none"],
+)
+def test_jaxmarl_masks_that_cannot_be_used_are_refused(changes):
+    with pytest.raises(IncompatibleError, match=r"action masks .* cannot be used"):
+        zb.wrap(JaxMarlWalk.having(**changes))
+
+
+def test_a_subclass_keeps_the_end_on_a_count_that_it_inherits_but_must_explain_its_own():
+    catch, cart_pole = (type(gymnax.make(name)[0]) for name in ("Catch-bsuite", "CartPole-v1"))
+    assert timesteps(type("Mine", (catch,), {})(), [0] * 9).terminated[-1]
+
+    class Short(cart_pole):
+        def step_env(self, key, state, action, params):
+            seen, state, reward, done, info = super().step_env(key, state, action, params)
+            return seen, state, reward, done | (state.time >= 5), info
+
+    with pytest.raises(IncompatibleError, match="attribute time_limit"):
+        zb.wrap(Short())
+
+
+def test_an_override_that_copies_the_name_of_gymnaxs_step_still_runs():
+    game = gymnax.make("CartPole-v1")[0]
+    plain = game.step
+
+    @functools.wraps(plain)
+    def shaped(*arguments):
+        seen, state, reward, *rest = plain(*arguments)
+        return seen, state, reward - 5, *rest
+
+    game.step = shaped
+    assert timesteps(game).reward[-1] == -4
 
 
 def test_jumanji_specs_may_be_methods_and_plain_containers():

@@ -107,8 +107,52 @@ def test_a_limit_that_is_also_a_shape_or_infinite_does_not_stop_the_game(suite):
         after = Walk.walk(self, state, key)
         return after._replace(place=after.place + jnp.zeros(self.max_steps).reshape(3)[0])
 
-    assert seen(timesteps(WALKS[suite].having(max_steps=3, walk=walk)), "place") == PLACES
+    played = timesteps(WALKS[suite].having(max_steps=3, walk=walk))
+    assert (seen(played, "place"), last_flags(played)) == (PLACES, (False, True))
     assert not timesteps(WALKS[suite].having(max_steps=np.inf), [0, 0]).done.any()
+
+
+@pytest.mark.parametrize(
+    ("suite", "is_over"),
+    [
+        ("gymnax", lambda state: state.time >= 3),
+        ("jaxmarl", lambda state: state.time == 3),
+        ("jumanji", lambda state: 3 - state.time <= 0),
+        ("pgx", lambda state: state.time >= 3),
+    ],
+)
+def test_an_end_on_a_count_is_refused_until_the_game_says_what_it_is(suite, is_over):
+    def game(**facts):
+        def ends(self, state, action, limit):
+            return is_over(state)
+
+        # Pgx's rewards must not follow the count, or the limit would score the game.
+        return WALKS[suite].having(max_steps=None, ends=ends, pay=lambda *_: 1.0, **facts)
+
+    with pytest.raises(IncompatibleError, match="attribute time_limit"):
+        zb.wrap(game())
+    assert last_flags(timesteps(game(time_limit=None))) == (True, False)
+    assert last_flags(timesteps(game(time_limit=3))) == (False, True)
+
+
+def test_a_limit_that_cannot_be_moved_leaves_an_end_by_the_rules_on_its_step():
+    def ends(self, state, action, limit):
+        return (action == 1) | (state.time >= 3)
+
+    env = zb.wrap(WALKS["jaxmarl"].having(ends=ends, max_steps=property(lambda self: 3)))
+    assert last_flags(timesteps(env, [0, 0, 0])) == (False, True)
+    assert last_flags(timesteps(env, [0, 0, 1])) == (True, False)
+
+
+def test_a_count_that_alone_ends_nothing_raises_no_question():
+    def ends(self, state, action, limit):
+        return (state.time > 1) & (state.trail > 0.4) & (state.place < 0.6 + state.trail / 3)
+
+    def walk(self, state, key, stride=None):
+        return Walk.walk(self, state, key, 0.25 + 1e-3 * jax.random.uniform(key))
+
+    game = WALKS["jaxmarl"].having(ends=ends, walk=walk, max_steps=None)
+    assert last_flags(timesteps(game)) == (True, False)
 
 
 @pytest.mark.parametrize("suite", WALKS)

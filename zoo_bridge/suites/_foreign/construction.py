@@ -11,9 +11,10 @@ from numbers import Real
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 
 from zoo_bridge.core.errors import InvalidArgumentError, ZooBridgeError, real_number, whole_number
-from zoo_bridge.suites._foreign.records import fields_of
+from zoo_bridge.suites._foreign.records import fields_of, is_number
 
 T = TypeVar("T")
 
@@ -28,19 +29,21 @@ _COUNTS = {
 }
 
 
-@contextlib.contextmanager
-def silenced() -> Iterator[None]:
+def silenced() -> contextlib.AbstractContextManager[object]:
     """Drop what is printed inside the block. Warnings and errors still show."""
-    streams = {
-        name: getattr(sys, name) for name in ("stdout", "stderr", "__stdout__", "__stderr__")
-    }
-    sink = io.StringIO()
-    # Some packages point the streams back at the original ones while they are imported.
-    vars(sys).update(stdout=sink, __stdout__=sink, __stderr__=sys.stderr)
-    try:
-        yield
-    finally:
-        vars(sys).update(streams)
+    return contextlib.redirect_stdout(io.StringIO())
+
+
+@contextlib.contextmanager
+def silenced_import() -> Iterator[None]:
+    """`silenced` for JaxMARL's import, which points the streams at the original ones and prints."""
+    original = sys.__stdout__
+    with silenced(), contextlib.redirect_stderr(sys.stderr):
+        vars(sys)["__stdout__"] = sys.stdout
+        try:
+            yield
+        finally:
+            vars(sys)["__stdout__"] = original
 
 
 @contextlib.contextmanager
@@ -84,12 +87,15 @@ def accepts(function: Callable[..., object], *arguments: object) -> bool:
 
 
 def with_counts(options: Mapping[str, Any], game: Callable[..., object]) -> dict[str, Any]:
-    """`options` for the class `game`, with its counts checked, and as ints also if written 1e3."""
+    """`options` for the class `game`, with its numbers checked, and counts as ints also if 1e3."""
     defaults = {name: one.default for name, one in inspect.signature(game).parameters.items()}
-    stock = str(getattr(game, "__module__", "")).partition(".")[0] in _SUITES
+    package = str(getattr(game, "__module__", "")).partition(".")[0]
+    stock = package in _SUITES
     checked = dict(options)
     for name, value in options.items():
         default = defaults.get(name)
+        if stock or package == "brax":
+            _require_like(name, value, default)
         if not isinstance(value, Real) or isinstance(value, bool) or isinstance(default, float):
             continue
         most = _most(name)
@@ -99,6 +105,15 @@ def with_counts(options: Mapping[str, Any], game: Callable[..., object]) -> dict
         elif (most or type(default) is int) and isinstance(value, float) and value.is_integer():
             checked[name] = int(value)
     return checked
+
+
+def _require_like(name: str, value: object, default: object) -> None:
+    """A game would take the text "false" for true, and spread a list over its arrays."""
+    is_single = is_number(value) and np.ndim(value) == 0  # type: ignore[arg-type]
+    if isinstance(default, bool) and not (is_single and value in (0, 1)):
+        raise InvalidArgumentError(f"{name} must be True or False, not {value!r}.")
+    if isinstance(default, Real) and value is not None and not is_single:
+        raise InvalidArgumentError(f"{name} must be one number, such as {default}, not {value!r}.")
 
 
 def check_options(game: str, options: Iterable[str], accepted: Iterable[str]) -> None:
@@ -147,13 +162,41 @@ def _most(count: str) -> int | None:
 
 def defined_in(package: str, upstream: object, *methods: str) -> bool:
     """Whether all these methods are the package's own, rather than a user's overrides."""
-    modules = (getattr(getattr(upstream, name), "__module__", None) or "" for name in methods)
-    return all(module.startswith(f"{package}.") for module in modules)
+    functions = [getattr(upstream, name) for name in methods]
+    return all(_packages_of(function) - {"jax"} == {package} for function in functions)
+
+
+def _packages_of(function: object) -> set[str]:
+    # `functools.wraps` gives an override the `__module__` of what it overrides.
+    home = getattr(function, "__globals__", {}).get("__name__")
+    module = home or getattr(function, "__module__", None) or ""
+    inner = getattr(function, "__wrapped__", None)
+    return {module.partition(".")[0]} | (set() if inner is None else _packages_of(inner))
+
+
+def is_plain(layer: object, *kinds: type) -> bool:
+    """Whether `layer` is one of these wrappers, with the `reset` and `step` of its class."""
+    return any(
+        isinstance(layer, kind)
+        and all(
+            getattr(type(layer), name) is getattr(kind, name) and name not in vars(layer)
+            for name in ("reset", "step")
+        )
+        for kind in kinds
+    )
 
 
 def is_stock(package: str, upstream: object) -> bool:
-    """Whether the game and all its wrappers are of the package's own classes."""
-    return all(type(layer).__module__.startswith(f"{package}.") for layer in layers(upstream))
+    """Whether the game and all its wrappers are the package's own, with no method replaced."""
+    return all(
+        type(layer).__module__.startswith(f"{package}.")
+        and defined_in(package, layer, *_replaced_methods(layer))
+        for layer in layers(upstream)
+    )
+
+
+def _replaced_methods(layer: object) -> list[str]:
+    return [name for name in vars(layer) if callable(getattr(type(layer), name, None))]
 
 
 def layers(upstream: object, attribute: str = "_env") -> list[Any]:

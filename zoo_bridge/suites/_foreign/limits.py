@@ -1,11 +1,9 @@
-"""Telling a step limit from an end by the rules, in a game that reports both with one flag.
-
-The step is played again under a later limit. What ends there too has ended by the rules.
-"""
+"""Finding the step limit of a game that reports it and its rules with one flag."""
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from numbers import Real
 from typing import Any, TypeVar
 
 import jax
@@ -13,8 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from zoo_bridge._compat import MISSING, ClosedJaxpr, Jaxpr, jaxpr_as_fun
+from zoo_bridge._compat import (
+    MISSING,
+    QUICK_COMPILE,
+    ClosedJaxpr,
+    Jaxpr,
+    jaxpr_as_fun,
+    known_options,
+    used_inputs,
+)
+from zoo_bridge.core import Env, TimeStep
+from zoo_bridge.core.env import Actions, State
+from zoo_bridge.core.masks import random_legal_action
 from zoo_bridge.core.node import PyTree
+from zoo_bridge.core.spaces import random_member
 from zoo_bridge.suites._foreign.construction import MOST_STEPS, layers
 from zoo_bridge.suites._foreign.records import is_number
 
@@ -31,11 +41,25 @@ LIMIT_NAMES = tuple(
 # The entries of an info by which a game says itself that a limit has ended it.
 _TRUNCATION_KEYS = ("truncated", "truncation", "TimeLimit.truncated")
 _CALLBACKS = ("debug_callback", "debug_print", "io_callback")
+# The steps at which a counter is tried: all early ones, since a game may test it for equality.
+_STEPS_TRIED = np.concatenate([np.arange(2**11), 2 ** np.arange(11, 31)]).astype(np.int32)
 
 
 def time_limit(steps: float | None, extra: int = 0) -> int | None:
     """A game's own limit as `Env.time_limit`: None where it is infinite or missing."""
     return None if steps is None or math.isinf(steps) else math.ceil(steps) + extra
+
+
+def declared_limit(game: object) -> float | None:
+    """The least step limit among the attributes of `game` that have one of the usual names."""
+    values = (getattr(game, name, None) for name in LIMIT_NAMES)
+    limits = [np.asarray(one).item() for one in values if is_number(one) and np.ndim(one) == 0]
+    return min((one for one in limits if isinstance(one, Real) and one > 0), default=None)
+
+
+def states_truncation(info: Mapping[str, PyTree]) -> bool:
+    """Whether an info, or its template, says if a limit is what ends the game."""
+    return not info.keys().isdisjoint(_TRUNCATION_KEYS)
 
 
 def stated_truncation(info: Mapping[str, PyTree]) -> Array | None:
@@ -68,6 +92,16 @@ def one_step_longer(upstream: object, names: Iterable[str] = LIMIT_NAMES) -> Any
     return longer if found else None
 
 
+def with_game_class(upstream: object, kind: type) -> Any:
+    """A copy of the stack whose innermost game is of the class `kind`."""
+    *wrappers, game = layers(upstream)
+    stack: Any = object.__new__(kind)
+    vars(stack).update(vars(game))
+    for wrapper in reversed(wrappers):
+        stack = altered(wrapper, _env=stack)
+    return stack
+
+
 def altered(upstream: T, **changes: object) -> T:
     """A shallow copy with some attributes changed. `copy.copy` recurses in some wrappers."""
     clone = object.__new__(type(upstream))
@@ -75,16 +109,112 @@ def altered(upstream: T, **changes: object) -> T:
     return clone
 
 
-def limit_matters(ends: Callable[[bool, PyTree], PyTree], state: PyTree) -> bool:
-    """Whether `ends(later, state)` computes something else under the later limit, and can."""
+def end_alike(left: Env, right: Env) -> bool:
+    """Whether two games compute `terminated` by the same program."""
+    state = jax.eval_shape(left.reset, any_key())[0]
 
-    def program(later: bool) -> str:
-        return jax.jit(lambda state: quietly(ends, later, state)).lower(state).as_text()
+    def program(env: Env) -> str:
+        def terminated(state: State, key: Array) -> Array:
+            return _random_step(env, state, {}, key)[1].terminated
 
-    try:
-        return program(True) != program(False)
-    except Exception:  # the limit is also the length of an array in the state, for example
-        return False
+        return jax.jit(terminated).lower(state, any_key()).as_text()
+
+    return program(left) == program(right)
+
+
+def ending_counters(env: Env) -> tuple[int, ...]:
+    """The indices of the state's leaves that count steps, and on which `terminated` depends.
+
+    A counter is added to, and depends on nothing but itself and flags such as `done`.
+    """
+    leaves, tree = jax.tree.flatten(jax.eval_shape(env.reset, any_key())[0])
+    inputs = [*leaves, any_key()]
+
+    @jax.jit
+    def step(inputs: list[Array]) -> list[Array]:
+        state, timestep = _random_step(env, jax.tree.unflatten(tree, inputs[:-1]), {}, inputs[-1])
+        return [*jax.tree.leaves(state), timestep.terminated]
+
+    def sources(output: int) -> Iterator[int]:
+        for index in np.flatnonzero(used_inputs(lambda inputs: step(inputs)[output], inputs)):
+            if inputs[index].shape or inputs[index].dtype != bool:
+                yield int(index)
+
+    def counts(index: int) -> bool:
+        dtype = inputs[index].dtype
+        if not is_number(inputs[index]) or (dtype == np.uint32 and inputs[index].shape == (2,)):
+            return False  # a random key
+        if list(sources(index)) != [index]:
+            return False
+        program = jax.jit(lambda inputs: step(inputs)[index]).lower(inputs).as_text()
+        return "stablehlo.add" in program or "stablehlo.subtract" in program
+
+    return tuple(filter(counts, sources(-1)))
+
+
+def terminates_on_count(env: Env, counters: tuple[int, ...]) -> bool:
+    """Whether the first position, in which the game goes on, terminates once `counters` run on."""
+
+    def probe(key: Array) -> Array:
+        state, first = quietly(env.reset, jax.random.clone(key))
+
+        def play(state: State) -> tuple[State, TimeStep]:
+            return _random_step(env, state, first.action_mask, jax.random.clone(key))
+
+        stepped = play(state)[0]
+
+        def flags(steps: Array) -> tuple[Array, Array]:
+            timestep = play(_counted(state, stepped, counters, lambda *_: steps))[1]
+            return timestep.done, timestep.terminated.any()
+
+        done, terminated = jax.lax.map(flags, _STEPS_TRIED)
+        return ~done[0] & done.any() & terminated[done.argmax()]
+
+    # Compiled ahead of time, so that the result is a number also while the caller is traced.
+    compiled = jax.jit(lambda: probe(any_key())).lower().compile(known_options(QUICK_COMPILE))
+    return bool(compiled())
+
+
+def rewound(state: State, stepped: State, counters: tuple[int, ...], limit: float) -> State:
+    """`state` with its counters one step back, if the step to `stepped` took them to `limit`."""
+
+    def steps(count: Array, stride: Array) -> Array:
+        # A counter runs down to 0, or up: to the limit, or by a fraction for that many steps.
+        run_up = count + stride > limit * jnp.minimum(stride, 1)
+        return -jnp.where(stride < 0, count + stride < 0, run_up).astype(jnp.int32)
+
+    return _counted(state, stepped, counters, steps)
+
+
+def _counted(
+    state: State, stepped: State, counters: tuple[int, ...], steps: Callable[[Array, Array], Array]
+) -> State:
+    """`state` with each counter moved by `steps(its value in stepped, its stride)` strides."""
+    (leaves, tree), after = jax.tree.flatten(state), jax.tree.leaves(stepped)
+    for index in counters:
+        before = jnp.asarray(leaves[index])
+        count = after[index].astype(jnp.promote_types(before.dtype, jnp.int32))
+        stride = count - before
+        leaves[index] = (before + steps(count, stride) * stride).astype(before.dtype)
+    return jax.tree.unflatten(tree, leaves)
+
+
+def _random_step(
+    env: Env, state: State, masks: Mapping[str, Array], key: Array
+) -> tuple[State, TimeStep]:
+    key, *keys = jax.random.split(key, len(env.agents) + 1)
+    actions: Actions = {
+        agent: random_legal_action(env.action_space(agent), masks[agent], own)
+        if agent in masks
+        else random_member(env.action_space(agent), own)
+        for agent, own in zip(env.agents, keys, strict=True)
+    }
+    return quietly(env.step, state, actions, key)
+
+
+def any_key() -> Array:
+    """A key like the runner's, for tracing."""
+    return jax.random.key(0, impl="threefry2x32")
 
 
 def quietly(function: Callable[..., T], *arguments: PyTree) -> T:

@@ -52,7 +52,7 @@ class SingleAgentEnv(ForeignEnv):
         first = self._reset(self._key(key))
         return self._emit(first._replace(reward=jnp.zeros(self._reward_shape)))
 
-    def step(self, state: State, actions: Actions, key: Array) -> tuple[State, TimeStep]:
+    def _advance(self, state: State, actions: Actions, key: Array) -> tuple[State, TimeStep]:
         action = jax.tree.map(jnp.asarray, actions[AGENT])
         # A copy of the containers, because some games write into the dicts of their state.
         return self._emit(self._step(jax.tree.map(jnp.asarray, state), action, self._key(key)))

@@ -51,9 +51,8 @@ class GymnaxEnv(SingleAgentEnv):
     render_fps = 30
     params: EnvParams | dict[str, PyTree]
     _fixed: Names = frozenset()
-    _record: tuple[
-        EnvParams, ...
-    ] = ()  # the whole record, if `params` is a dict of some of its fields
+    # The whole record, if `params` is a dict of some of its fields.
+    _record: tuple[EnvParams, ...] = ()
 
     def __init__(
         self, upstream: Environment, params: EnvParams, changes: Mapping[str, Any]
@@ -85,8 +84,9 @@ class GymnaxEnv(SingleAgentEnv):
         self._first_limit: int | None = None
         if self._counts_steps(from_tree(self._state), arrays, own=False):
             self._first_limit = limits.time_limit(named_fields(arrays).get(LIMIT))
-        if not stock:
-            self._find_limit()
+        # Before Gymnax 1.0, `step_env` folded the step limit into its flag, and many still do.
+        if not stock and not self._states_truncation:
+            self._find_limit("gymnax")
 
     @property
     def time_limit(self) -> int | None:  # type: ignore[override]
@@ -100,11 +100,9 @@ class GymnaxEnv(SingleAgentEnv):
         return Transition(observation, state)
 
     def _step(self, state: State, action: PyTree, key: Array) -> Transition:
-        played = self._play(self.upstream, key, state, action, self._whole(self.params))
+        played = self._play(key, state, action, self._whole(self.params))
         terminated, ended = played.terminated, played.terminated | played.truncated
-        if self._longer is not None:
-            terminated &= limits.quietly(self._ends_anyway, jax.random.clone(key), state, action)
-        elif self._bare and (stated := limits.stated_truncation(played.info)) is not None:
+        if self._bare and (stated := limits.stated_truncation(played.info)) is not None:
             terminated &= ~stated
         return played._replace(terminated=terminated, truncated=ended)
 
@@ -156,10 +154,8 @@ class GymnaxEnv(SingleAgentEnv):
         observation, state = reset(key, params)
         return as_tree(state), as_member(self._declared, observation)
 
-    def _play(
-        self, game: Environment, key: Array, state: State, action: PyTree, params: EnvParams
-    ) -> Transition:
-        state, action = from_tree(state), jax.tree.map(jnp.asarray, action)
+    def _play(self, key: Array, state: State, action: PyTree, params: EnvParams) -> Transition:
+        game, state, action = self.upstream, from_tree(state), jax.tree.map(jnp.asarray, action)
         if self._bare:
             observation, state, reward, ended, info = game.step_env(key, state, action, params)
             cut = game.is_truncated(state, params) if self._counts_steps(state, params) else False
@@ -178,23 +174,10 @@ class GymnaxEnv(SingleAgentEnv):
             return own
         return hasattr(params, LIMIT) and (hasattr(state, "time") or not self._bare)
 
-    def _ends_anyway(self, key: Array, state: State, action: PyTree) -> Array:
+    def _with_later_limit(self) -> Self:
         params = self._whole(self.params)
         later = replaced(params, limits.later_limits(named_fields(params)))
-        return self._play(self._longer, key, state, action, later).terminated
-
-    def _find_limit(self) -> None:
-        """Before Gymnax 1.0, `step_env` folded the step limit into its flag, and many still do."""
-
-        def ends(later: bool, state: State) -> Array:
-            move = self._any_key(), state, placeholder(self._actions)
-            if later:
-                return self._ends_anyway(*move)
-            return self._play(self.upstream, *move, self._whole(self.params)).terminated
-
-        self._longer = limits.one_step_longer(self.upstream) or self.upstream
-        if not limits.limit_matters(ends, self._state):
-            self._longer = None
+        return self.replace(upstream=self._longer, params={}, _record=(later,))
 
     def _trace(self, arrays: EnvParams, fixed: Mapping[str, Any]) -> None:
         """Find the shapes and the unread parameters, with the `fixed` values compiled in."""
@@ -207,7 +190,7 @@ class GymnaxEnv(SingleAgentEnv):
 
             def step(state: State) -> tuple[State, PyTree, Transition]:
                 action = placeholder(self._actions)
-                played = self._play(self.upstream, self._any_key(), state, action, params)
+                played = self._play(self._any_key(), state, action, params)
                 return played.state, played.observation, played
 
             first = self._start(self._any_key(), params)
@@ -219,6 +202,7 @@ class GymnaxEnv(SingleAgentEnv):
         self._unread = frozenset(names) - {*itertools.compress(names, read), LIMIT}
         self._state, self._observation, played = found
         self._info = {k: v for k, v in played.info.items() if k not in _REPEATS_THE_TIMESTEP}
+        self._states_truncation = self._bare and limits.states_truncation(played.info)
         self._reward_shape = objectives(played.reward.shape)
         self._fixed = frozenset(fixed)
         is_tree = data and not fixed and all(map(is_number, jax.tree.leaves(record)))

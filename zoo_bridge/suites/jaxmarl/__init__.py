@@ -7,11 +7,11 @@ import jax
 
 from zoo_bridge.core import Env
 from zoo_bridge.core.errors import IncompatibleError, MissingExtraError
-from zoo_bridge.suites._foreign import building, silenced
+from zoo_bridge.suites._foreign import building, silenced_import
 
 try:
     with (
-        silenced(),
+        silenced_import(),
         warnings.catch_warnings(action="ignore", category=DeprecationWarning),
         jax.enable_x64(False),  # some of its games fail on 64-bit constants
     ):

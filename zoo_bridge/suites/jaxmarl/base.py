@@ -14,7 +14,7 @@ from jaxmarl.environments import MultiAgentEnv
 from zoo_bridge.core import TimeStep
 from zoo_bridge.core.batching import strongly_typed
 from zoo_bridge.core.env import Actions, State
-from zoo_bridge.core.errors import InvalidArgumentError, UnsupportedError
+from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, UnsupportedError
 from zoo_bridge.core.masks import component_sizes, flat_mask
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import device_dtype, map_space, placeholder
@@ -24,9 +24,10 @@ from zoo_bridge.suites._foreign import (
     as_member,
     as_tree,
     declared_space,
+    defined_in,
     fitted_space,
     info_like,
-    is_stock,
+    limits,
     objectives,
     silenced,
     templates,
@@ -61,8 +62,6 @@ class Family(ForeignEnv):
     upstream_types: ClassVar[tuple[type, ...]]
     supports_x64: ClassVar[bool] = True
     prints: ClassVar[bool] = False
-    _state_shapes: PyTree = None
-    _has_masks = True
     _why_no_state: str | None = None
 
     def __init__(self, upstream: MultiAgentEnv) -> None:
@@ -79,7 +78,8 @@ class Family(ForeignEnv):
             agent: self._true_observation_space(agent, observations[agent]) for agent in self.agents
         }
         self._reward_shape = objectives(rewards.shape[1:])
-        self._try_optional_methods()
+        self._find_global_state()
+        self._check_masks()
 
     @classmethod
     def make(cls, name: str, max_cycles: int | None, options: dict[str, Any]) -> Self:
@@ -110,7 +110,7 @@ class Family(ForeignEnv):
         with self.running():
             return self._first_timestep(self._key(key))
 
-    def step(self, state: State, actions: Actions, key: Array) -> tuple[State, TimeStep]:
+    def _advance(self, state: State, actions: Actions, key: Array) -> tuple[State, TimeStep]:
         with self.running():
             return self._next_timestep(state, actions, self._key(key))
 
@@ -144,8 +144,8 @@ class Family(ForeignEnv):
 
         return templates(self.name, jax.eval_shape(start), step, follow_reset=True)
 
-    def _try_optional_methods(self) -> None:
-        """JaxMARL itself never asks for masks or a global state, so a game plays without them."""
+    def _find_global_state(self) -> None:
+        """JaxMARL itself never asks for one, so a game plays without it."""
         try:
             whole = jax.eval_shape(
                 lambda state: as_member(None, self._global_state(state)), self._state_shapes
@@ -154,21 +154,37 @@ class Family(ForeignEnv):
             whole, self._why_no_state = None, repr(error)
         if whole is not None:
             self.state_space = fitted_space(None, whole)
+
+    def _check_masks(self) -> None:
+        """Refuse action masks of the user's own that cannot be used."""
+        if defined_in("jaxmarl", self.upstream, "get_avail_actions"):
+            return
+
+        def ask(state: State) -> None:
+            masks = self._masks(state)
+            if unknown := masks.keys() - {
+                *self.agents,
+                *(k for k in self._listed() if type(k) is str),
+            }:
+                raise KeyError(*unknown)
+            for agent in masks.keys() & set(self.agents):
+                if not _is_continuous(self.action_space(agent)):
+                    flat_mask(self.action_space(agent), masks[agent])
+
         try:
-            if not is_stock("jaxmarl", self.upstream):
-                jax.eval_shape(lambda state: self._flat_masks(state), self._state_shapes)
-        except Exception as error:
-            self._has_masks = False
-            if not isinstance(error, NotImplementedError):
-                warnings.warn(
-                    f"{self.name} is played without action masks, because asking for them raised "
-                    f"{error!r}. Let get_avail_actions(state) return one for each agent.",
-                    stacklevel=2,
-                )
+            if not all(map(_is_continuous, self._action_spaces.values())):
+                jax.eval_shape(ask, self._state_shapes)
+        except Exception as error:  # the game's own code can raise anything
+            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            raise IncompatibleError(
+                f"The action masks of {self.name} cannot be used ({cause}). Let "
+                f"get_avail_actions(state) return one for each of {list(self.agents)}, in code "
+                "that jax.jit can trace, or remove that method."
+            ) from error
 
     def _first_timestep(self, key: Array) -> tuple[State, TimeStep]:
         observations, state = self._reset(key)
-        state = self._typed(state, state)
+        state = typed_like(self._state_shapes, state)
         nobody = jnp.zeros(len(self.agents), bool)
         # Upstream has infos only after a step, and a reset needs the same keys.
         info, agent_info = jax.tree.map(jnp.zeros_like, self._info_shapes)
@@ -185,7 +201,7 @@ class Family(ForeignEnv):
 
     def _next_timestep(self, state: State, actions: Actions, key: Array) -> tuple[State, TimeStep]:
         transition = self._transition(state, actions, key)
-        after = self._typed(transition.state, state)
+        after = typed_like(self._state_shapes, transition.state)
         terminated, truncated = map(self._for_each, self._ends(transition))
         out = terminated | truncated | self._done_agents(transition)
         info, agent_info = map(info_like, self._info_shapes, self._infos(transition))
@@ -201,6 +217,10 @@ class Family(ForeignEnv):
         )
 
     # What a family may override.
+
+    def _listed(self) -> list[Any]:
+        """Upstream's keys for its agents."""
+        return list(self.upstream.agents)
 
     def _agent_names(self) -> tuple[str, ...]:
         return tuple(self.upstream.agents)
@@ -226,11 +246,18 @@ class Family(ForeignEnv):
 
     def _ends(self, transition: Transition) -> tuple[Array, Array]:
         """Terminated and truncated, for all agents or for each."""
-        over, cut_off = transition.dones["__all__"], self._cut_off(transition)
+        over = transition.dones["__all__"]
+        cut_off = self._cut_off(transition) | self._stated_cut_off(transition)
         return jnp.logical_and(over, jnp.logical_not(cut_off)), jnp.logical_and(over, cut_off)
 
     def _masks(self, state: State) -> Mapping[str, PyTree]:
-        return self.upstream.get_avail_actions(state) if self._defines("get_avail_actions") else {}
+        if self._defines("get_avail_actions"):
+            with contextlib.suppress(NotImplementedError):
+                return self._ask_for_masks(state)
+        return {}
+
+    def _ask_for_masks(self, state: State) -> Mapping[str, PyTree]:
+        return self.upstream.get_avail_actions(state)
 
     def _acting(self, state: State) -> Array | bool:
         return True
@@ -275,9 +302,11 @@ class Family(ForeignEnv):
         ordered = {agent: _cast(self.action_space(agent), actions[agent]) for agent in self.agents}
         return self._step(key, state, ordered)
 
-    def _typed(self, state: State, before: State) -> State:
-        template = strongly_typed(before) if self._state_shapes is None else self._state_shapes
-        return typed_like(template, state)
+    def _stated_cut_off(self, transition: Transition) -> Array | bool:
+        """Whether upstream's info says that a limit is what ends the game."""
+        info, agent_info = self._infos(transition)
+        stated = limits.stated_truncation(info | agent_info)
+        return False if stated is None else stated
 
     def _rewards(self, transition: Transition) -> Array:
         """`[agents, objectives]`."""
@@ -300,7 +329,7 @@ class Family(ForeignEnv):
 
     def _flat_masks(self, state: State) -> dict[str, Array]:
         discrete = [agent for agent in self.agents if component_sizes(self.action_space(agent))]
-        masks = self._masks(state) if discrete and self._has_masks else {}
+        masks = self._masks(state) if discrete else {}
         return {a: flat_mask(self.action_space(a), masks[a]) for a in discrete if a in masks}
 
     def _in_spaces(self, observations: PyTree) -> dict[str, PyTree]:
@@ -334,6 +363,10 @@ def _in_32_bits() -> Iterator[None]:
             "This JaxMARL game works only with 32-bit numbers, and holds 64-bit ones. With "
             "jax_enable_x64, build it with zb.make, before anything else imports jaxmarl."
         ) from error
+
+
+def _is_continuous(space: gymnasium.Space) -> bool:
+    return isinstance(space, gymnasium.spaces.Box) and space.dtype.kind == "f"
 
 
 def _cast(space: gymnasium.Space, value: PyTree) -> PyTree:

@@ -15,7 +15,6 @@ from jaxmarl.environments import MultiAgentEnv
 from zoo_bridge.core.env import Actions, State
 from zoo_bridge.core.errors import IncompatibleError, MissingExtraError
 from zoo_bridge.core.node import PyTree, stored_as
-from zoo_bridge.core.spaces import placeholder
 from zoo_bridge.suites._foreign import (
     accepts,
     as_tree,
@@ -64,14 +63,9 @@ class Custom(Family):
                 f"{kind}.agents must list distinct agents, not {self._listed()}."
             )
         super().__init__(upstream)
-        longer = limits.one_step_longer(upstream)
-        idle = {agent: placeholder(self.action_space(agent)) for agent in self.agents}
-
-        def ends(later: bool, state: CustomState) -> Array:
-            return self._out_in(longer if later else upstream, self._any_key(), state, idle)
-
-        if longer is not None and limits.limit_matters(ends, self._state_shapes):
-            self._longer = longer
+        info, agent_info = self._info_shapes
+        if not limits.states_truncation(info | agent_info):
+            self._find_limit("jaxmarl")
 
     @classmethod
     def make(cls, name: str, max_cycles: int | None, options: dict[str, Any]) -> Self:
@@ -135,11 +129,9 @@ class Custom(Family):
         observations, state = super()._reset(key)
         return self._named(observations), CustomState(as_tree(state), self._for_each(False))
 
-    def _play(
-        self, game: MultiAgentEnv, key: Array, state: CustomState, actions: Actions
-    ) -> Transition:
+    def _play(self, key: Array, state: CustomState, actions: Actions) -> Transition:
         actions = {own: actions[agent] for agent, own in self._ids().items()}
-        observations, inner, rewards, dones, info = game.step_env(
+        observations, inner, rewards, dones, info = self.upstream.step_env(
             key, from_tree(state.inner), actions
         )
         paid, done = self._named(rewards), self._named(dones)
@@ -149,40 +141,18 @@ class Custom(Family):
         over = self._stacked(done).all() if over is None else jnp.asarray(over, bool).reshape(())
         return Transition(self._named(observations), inner, paid, done | {"__all__": over}, info)
 
-    def _out_in(
-        self, game: MultiAgentEnv, key: Array, state: CustomState, actions: Actions
-    ) -> Array:
-        """The agents for whom this step is the last in `game`."""
-        played = self._play(game, key, state, actions)
-        return self._done_agents(played) | played.dones["__all__"]
-
     def _step(self, key: Array, state: State, actions: Actions) -> Transition:
-        played = self._play(self.upstream, key, state, actions)
+        played = self._play(key, state, actions)
         done, over = self._done_agents(played), played.dones["__all__"]
-        info, agent_info = self._infos(played)
-        stated = limits.stated_truncation(info | agent_info)
-        if stated is None and self._longer is not None:
-            move = jax.random.clone(key), state, actions
-            out = (done | over) & limits.quietly(self._out_in, self._longer, *move)
-        else:
-            cut_off = over & (self._clock_is_up(played.state) if stated is None else stated)
-            # A limit marks every agent done or none, so one that is done alone is out by the rules.
-            out = jnp.where(cut_off, done & ~done.all(), done | over)
+        # A limit marks every agent done or none, so one that is done alone is out by the rules.
+        out = jnp.where(over & self._stated_cut_off(played), done & ~done.all(), done | over)
         return played._replace(state=CustomState(as_tree(played.state), state.out | out))
-
-    def _clock_is_up(self, state: State) -> Array | bool:
-        """For a game whose `step_env` holds its limit where a copy of the game cannot move it."""
-        step: Any = (fields_of(state) or {}).get("step")
-        limit = getattr(self.upstream, "max_steps", None)
-        return step >= limit if is_number(step) and is_number(limit) else False
 
     def _ends(self, transition: Transition) -> tuple[Array, Array]:
         out = transition.state.out
         return out, transition.dones["__all__"] & ~out
 
-    def _masks(self, state: State) -> Mapping[str, PyTree]:
-        if not self._defines("get_avail_actions"):
-            return {}
+    def _ask_for_masks(self, state: State) -> Mapping[str, PyTree]:
         ask, inner = self.upstream.get_avail_actions, from_tree(state.inner)
         if accepts(ask, inner):
             return self._named(ask(inner))

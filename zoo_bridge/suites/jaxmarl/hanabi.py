@@ -28,7 +28,8 @@ class Hanabi(Family):
         return cls(construct(name, cls.games[name], options, without=_DROPPED))
 
     def _masks(self, state: State) -> Mapping[str, Array]:
-        return self.upstream.get_legal_moves(state)
+        legal = self.upstream.get_legal_moves(state)
+        return {**legal, **super()._masks(state)}
 
     def _acting(self, state: State) -> Array:
         return jnp.arange(len(self.agents)) == state.seat_order[state.cur_player_idx.argmax()]

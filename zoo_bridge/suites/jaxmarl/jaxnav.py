@@ -11,7 +11,7 @@ from jax import Array
 from jaxmarl import environments
 
 from zoo_bridge.core.env import State
-from zoo_bridge.suites._foreign import figure_to_rgb, offscreen_figure
+from zoo_bridge.suites._foreign import defined_in, figure_to_rgb, offscreen_figure
 from zoo_bridge.suites._foreign.limits import time_limit
 from zoo_bridge.suites.jaxmarl.base import Family, Infos, Transition
 from zoo_bridge.suites.jaxmarl.options import check_choice, construct, set_limit
@@ -57,7 +57,7 @@ class JaxNav(Family):
 
     def _masks(self, state: State) -> Mapping[str, Array]:
         # Upstream's is a pair of ones, whatever the action space.
-        inherited = type(self.upstream).get_avail_actions is environments.JaxNav.get_avail_actions
+        inherited = defined_in("jaxmarl", self.upstream, "get_avail_actions")
         return {} if inherited else super()._masks(state)
 
     def _acting(self, state: State) -> Array:

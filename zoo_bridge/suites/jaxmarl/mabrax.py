@@ -9,9 +9,9 @@ from jax import Array
 from jaxmarl import environments
 
 from zoo_bridge.core.env import Actions, State
-from zoo_bridge.core.errors import import_extra, whole_number
+from zoo_bridge.core.errors import IncompatibleError, import_extra, whole_number
 from zoo_bridge.core.node import PyTree
-from zoo_bridge.suites._foreign import draw_robot, keyword_names
+from zoo_bridge.suites._foreign import draw_robot, is_plain, keyword_names
 from zoo_bridge.suites.jaxmarl.base import Family, Infos, Transition
 from zoo_bridge.suites.jaxmarl.options import check_choice, construct, translate
 
@@ -32,9 +32,14 @@ class MaBrax(Family):
         from brax.envs.wrappers.training import AutoResetWrapper
 
         self._episodic = upstream
-        if isinstance(upstream.env, AutoResetWrapper):  # it would replace the last observation
+        if is_plain(upstream.env, AutoResetWrapper):  # it would replace the last observation
             self._episodic = copy.copy(upstream)
             self._episodic.env, self._episodic.auto_reset = upstream.env.env, False
+        elif isinstance(upstream.env, AutoResetWrapper):
+            raise IncompatibleError(
+                f"{type(upstream.env).__name__} resets the robot, which the adapters do "
+                "themselves. Build it with auto_reset=False."
+            )
         super().__init__(upstream)
         self.render_fps = round(1 / (float(upstream.env.dt) * upstream.action_repeat))
         if upstream.episode_length is not None:

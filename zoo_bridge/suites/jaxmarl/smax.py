@@ -1,5 +1,6 @@
 """SMAX: two armies, both played by agents or one by a script."""
 
+import inspect
 from typing import Any, ClassVar, Self
 
 import gymnasium
@@ -62,6 +63,7 @@ class Smax(Family):
         if scenario is not None:
             refuse_beside(options, "scenario", _SET_BY_SCENARIO)
         set_limit(options, max_cycles, extra_steps=1)
+        _check_unit_types(options)
         check_choice(options, "attack_mode", ["closest", "random"])
         return cls(construct(name, game, options, also=keyword_names(SMAX)))
 
@@ -129,6 +131,22 @@ class Smax(Family):
         if not self._two_sided:
             attributes["upstream"] = _Rebuilt(self.upstream)
         return attributes
+
+
+def _check_unit_types(options: dict[str, Any]) -> None:
+    """JAX would give the types that a short table lacks the values of its last one."""
+    parameters = inspect.signature(SMAX).parameters
+    tables = {
+        name: one.default for name, one in parameters.items() if name.startswith("unit_type_")
+    }
+    count = len(options.get("unit_type_names", tables["unit_type_names"]))
+    for name in tables.keys() & options.keys():
+        if np.shape(options[name]) != (count,):
+            raise InvalidArgumentError(
+                f"{name} needs a value for each of the {count} unit types, not {options[name]!r}."
+            )
+        if not isinstance(tables[name], list):
+            options[name] = jnp.asarray(options[name], jnp.float32)
 
 
 class _Rebuilt:

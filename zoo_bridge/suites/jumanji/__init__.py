@@ -64,7 +64,9 @@ def _translated(upstream: jumanji.Environment) -> Env:
                 "pure JAX, add zb.wrappers.AutoReset and zb.wrappers.VecEnv."
             )
     layout = layout_of(upstream)
-    return JumanjiEnv(upstream) if layout is None else JumanjiTeamEnv(upstream, layout)
+    env = JumanjiEnv(upstream) if layout is None else JumanjiTeamEnv(upstream, layout)
+    env.find_limit()
+    return env
 
 
 def _require_boxoban() -> None:

@@ -16,6 +16,7 @@ from jumanji.specs import Spec
 from jumanji.types import TimeStep as JumanjiTimeStep
 
 from zoo_bridge.core import TimeStep
+from zoo_bridge.core.batching import strongly_typed
 from zoo_bridge.core.env import Actions, State
 from zoo_bridge.core.errors import IncompatibleError
 from zoo_bridge.core.masks import component_sizes, flat_mask, split_mask
@@ -27,6 +28,7 @@ from zoo_bridge.suites._foreign import (
     as_member,
     as_tree,
     fields_of,
+    from_tree,
     holding,
     info_like,
     is_stock,
@@ -37,7 +39,6 @@ from zoo_bridge.suites._foreign import (
     typed_like,
 )
 from zoo_bridge.suites.jumanji import drawing, specs
-from zoo_bridge.suites.jumanji.limits import step, step_to_limit
 
 _JOINT_MASKS = (
     environments.BinPack,
@@ -69,6 +70,7 @@ class JumanjiEnv(ForeignEnv):
     agents: tuple[str, ...] = ("agent_0",)
     # The state keeps the key: in its raw form, the state is the same for both kinds of key.
     _raw_keys = True
+    _unlimited: Any = None  # `upstream` with a later limit, where that changes nothing else
 
     def __init__(self, upstream: jumanji.Environment) -> None:
         self.upstream = upstream
@@ -77,7 +79,6 @@ class JumanjiEnv(ForeignEnv):
         self._actions = specs.action_space(self._action_spec)
         reward = self._with_either_key(self._trace)
         self._reward_shape = self._objectives(reward.shape)
-        self._find_limit()
         seen, mask = self._without_mask(self._observation)
         self._observations = specs.observation_space(upstream, seen)
         self._joint_shape = None if mask is None else self._joint(game, mask.shape)
@@ -94,9 +95,17 @@ class JumanjiEnv(ForeignEnv):
         state, timestep = self.upstream.reset(self._key(key))
         return self._emit(as_tree(state), _as_first(timestep), jnp.bool_(False))
 
-    def step(self, state: State, actions: Actions, key: Array) -> tuple[State, TimeStep]:
+    def _advance(self, state: State, actions: Actions, key: Array) -> tuple[State, TimeStep]:
         action = self._as_upstreams(self._joined(actions))
-        return self._emit(*step_to_limit(self.upstream, self._longer, self._game(state), action))
+        game, timestep = _step(self._unlimited or self.upstream, self._game(state), action)
+        last = timestep.last()
+        if self._unlimited is not None:
+            last |= game.step_count >= self.upstream.time_limit  # type: ignore[attr-defined]
+        return self._emit(game, timestep, last)
+
+    def _ended_by_rules(self, timestep: TimeStep, again: TimeStep) -> Array:
+        # A member of a team that is through only stops acting while the game goes on.
+        return again.terminated | ~(again.acting | again.done)
 
     @property
     def can_render(self) -> bool:
@@ -121,7 +130,7 @@ class JumanjiEnv(ForeignEnv):
 
         def first_step(state: State) -> tuple[State, PyTree, PyTree]:
             action = self._as_upstreams(placeholder(self._actions))
-            state, timestep = step(self.upstream, state, action)
+            state, timestep = _step(self.upstream, state, action)
             others = specs.as_floats(timestep.reward), as_info(timestep.extras)
             return state, self._observed(timestep), others
 
@@ -130,17 +139,15 @@ class JumanjiEnv(ForeignEnv):
         self._info = holding(info, first_info)
         return reward
 
-    def _find_limit(self) -> None:
+    def find_limit(self) -> None:
+        """Most Jumanji games give discount 0 at their time limit too. Call it last."""
         upstream = self.upstream
-        if is_stock("jumanji", upstream):
+        if not is_stock("jumanji", upstream):
+            self._find_limit("jumanji")
+        elif hasattr(self._state, "step_count"):
+            self._unlimited = limits.one_step_longer(upstream, ["time_limit"])
+        else:  # SearchAndRescue, whose rewards may shrink toward the limit
             self._longer = limits.one_step_longer(upstream, ["time_limit"])
-        elif (longer := limits.one_step_longer(upstream)) is not None:
-
-            def ends(later: bool, state: State) -> Array:
-                action = self._as_upstreams(placeholder(self._actions))
-                return step(longer if later else upstream, state, action)[1].last()
-
-            self._longer = longer if limits.limit_matters(ends, self._state) else None
         game = layers(upstream)[-1]
         limit = getattr(game, "time_limit", None)
         if isinstance(limit, Integral) and (self._longer is not None or "time_limit" in vars(game)):
@@ -229,6 +236,14 @@ class JumanjiEnv(ForeignEnv):
         )
         seen, mask = self._without_mask(typed_like(self._observation, self._observed(timestep)))
         return self._per_agent(typed_like(self._state, state), seen, mask, outcome)
+
+
+def _step(
+    upstream: jumanji.Environment, state: State, action: PyTree
+) -> tuple[State, JumanjiTimeStep]:
+    """Jumanji's step on a copy of the state, because some games write into the one they get."""
+    state, timestep = upstream.step(from_tree(strongly_typed(state)), action)
+    return as_tree(state), timestep
 
 
 def _as_first(timestep: Any) -> JumanjiTimeStep:

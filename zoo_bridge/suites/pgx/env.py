@@ -1,7 +1,6 @@
 """A Pgx game as an `Env`."""
 
 import warnings
-from typing import Any
 
 import gymnasium
 import jax
@@ -72,14 +71,8 @@ class PgxEnv(ForeignEnv):
         seen = jax.eval_shape(_as_observation, first.observation)
         self._observations = fitted_space(box(low, high, (), np.float64), seen)
         self._actions: gymnasium.Space = gymnasium.spaces.Discrete(first.legal_action_mask.shape[0])
-        longer: Any = None if stock else limits.one_step_longer(upstream)
-
-        def ends(later: bool, state: State) -> Array:
-            game = longer if later else upstream
-            return game.step(state, jnp.int32(0), self._any_key()).terminated
-
-        if longer is not None and limits.limit_matters(ends, first):
-            self._longer = longer
+        if not stock:
+            self._find_limit("pgx")
 
     def observation_space(self, agent: str) -> gymnasium.Space:
         return self._observations
@@ -90,18 +83,23 @@ class PgxEnv(ForeignEnv):
     def reset(self, key: Array) -> tuple[State, TimeStep]:
         return self._emit(self.upstream.init(self._key(key)))
 
-    def step(self, state: State, actions: Actions, key: Array) -> tuple[State, TimeStep]:
+    def _advance(self, state: State, actions: Actions, key: Array) -> tuple[State, TimeStep]:
         state = self._whole(state)
         action = jnp.asarray(actions[self.agents[0]], jnp.int32)
         for player, agent in enumerate(self.agents[1:], start=1):
             chosen = jnp.asarray(actions[agent], jnp.int32)
             action = jnp.where(state.current_player == player, chosen, action)
+        key = self._key(key)
         if self._cap is None:
-            return self._emit(self._play(state, action, key))
+            return self._emit(self.upstream.step(state, action, key))
         # Pgx never sees its cap reached, so whatever it ends has ended by the rules.
         moves = state._step_count
         state = self._cap.with_clock(state, moves % (self._cap.steps - 1))
-        return self._emit(self._cap.with_clock(self._play(state, action, key), moves + 1))
+        return self._emit(self._cap.with_clock(self.upstream.step(state, action, key), moves + 1))
+
+    def _ended_by_rules(self, timestep: TimeStep, again: TimeStep) -> Array:
+        # A limit at which the game is scored, as Go's is, counts as a rule.
+        return again.terminated | jnp.any(timestep.reward != again.reward)
 
     @property
     def can_render(self) -> bool:
@@ -117,18 +115,6 @@ class PgxEnv(ForeignEnv):
 
     def _whole(self, state: State) -> State:
         return state.replace(**jax.tree.map(jnp.zeros_like, self._unread))
-
-    def _play(self, state: State, action: Array, key: Array) -> State:
-        key = self._key(key)
-        after = self.upstream.step(state, action, key)
-        if self._longer is None:
-            return after
-        later = limits.quietly(self._longer.step, state, action, jax.random.clone(key))
-        # A limit at which the game is scored, as Go's is, counts as a rule.
-        cut_off = after.terminated & ~later.terminated & jnp.all(after.rewards == later.rewards)
-        return after.replace(
-            terminated=after.terminated & ~cut_off, truncated=after.truncated | cut_off
-        )
 
     def _observe(self, state: State, player: Array) -> PyTree:
         game = self.upstream
