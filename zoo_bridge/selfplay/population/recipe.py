@@ -23,7 +23,7 @@ from zoo_bridge.storage.documents import json_copy
 from zoo_bridge.storage.records import Record, validate
 from zoo_bridge.storage.signature import OTHER_RULES, Signature, fingerprint
 from zoo_bridge.storage.upgrade import WITH_WRAPPERS
-from zoo_bridge.suites.registry import as_env, imported_as, make, names_code
+from zoo_bridge.suites.registry import as_env, imported_as, make, names_code, unsafe_options
 from zoo_bridge.wrappers.records import (
     WrapperSpec,
     storable,
@@ -336,7 +336,3 @@ def _same_values(left: Sequence[ArrayLike], right: Sequence[ArrayLike]) -> bool:
         return False
     pairs = zip(left, right, strict=False)
     return len(left) == len(right) and all(a is b or np.array_equal(a, b) for a, b in pairs)
-
-
-def unsafe_options(env_id: str, options: Mapping[str, Any]) -> list[str]:
-    return [name for name, value in options.items() if isinstance(value, Mapping)]
