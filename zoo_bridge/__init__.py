@@ -7,7 +7,7 @@ import importlib
 import importlib.util
 from typing import TYPE_CHECKING
 
-from zoo_bridge import _moved, _process
+from zoo_bridge import _process
 from zoo_bridge.registration import register
 
 if TYPE_CHECKING:
@@ -83,4 +83,3 @@ if not TYPE_CHECKING:  # or a type checker would accept any name
 
 
 _process.prepare()
-_moved.register_former_modules()

@@ -3,12 +3,14 @@
 import collections
 import copy
 import functools
+import os
 import pickle
 import subprocess
 import sys
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium.spaces import Discrete
@@ -174,6 +176,94 @@ def test_parameters_that_do_not_fit_the_adapter_are_refused():
     assert env.step(0)[1] == 1
 
 
+@pytest.mark.parametrize("kind", [Taxed, TracedTaxed])
+@pytest.mark.parametrize("wrong", [np.array([1.0, 2.0]), [1.0, 2.0], jnp.ones(1)])
+def test_a_parameter_keeps_its_shape(kind, wrong):
+    env = zb.to_vector(kind(bonus=1.0), 2)
+    with pytest.raises(zb.ZooBridgeError, match=r"params.bonus .* has the shape \(\)"):
+        env.set_params({"bonus": wrong})
+    assert env.game.params == {"bonus": 1.0}
+
+
+class Rates(dict):
+    """Parameters of the user's own class, which notes each time that it is unpickled."""
+
+    unpickled = 0
+
+    def __setstate__(self, _):
+        Rates.unpickled += 1
+
+    def __getstate__(self):
+        return True
+
+
+def test_only_plain_data_is_unpickled_without_trust():
+    env, new = (zb.to_gymnasium(Taxed(bonus=1.0)) for _ in range(2))
+    env.reset(seed=0)
+    columns = np.asfortranarray(np.arange(6, dtype=">i2").reshape(2, 3))
+    plain = {"cost": jnp.asarray(2.0), "bonus": np.float32(7), "a": (columns, columns[:, ::2], "b")}
+    env.set_params(plain)
+    new.set_state(env.get_state())
+    assert_same(new.game.params, plain)
+    assert new.step(0)[1] == 5
+
+    env.set_params(Rates(cost=4.0))
+    state, before = env.get_state(), Rates.unpickled
+    with pytest.raises(zb.ZooBridgeError, match="trust=True"):
+        new.set_state(state)
+    assert (Rates.unpickled, new.game.params["bonus"]) == (before, 7)
+    new.set_state(state, trust=True)
+    assert (Rates.unpickled, new.step(0)[1]) == (before + 1, -4)
+
+
+def test_a_pickle_can_neither_call_nor_change_what_it_names(tmp_path):
+    env, made = zb.to_gymnasium(Taxed(bonus=1.0)), tmp_path / "made"
+    env.reset(seed=0)
+    state = env.get_state()
+    for content in (
+        f"cos\nmkdir\n(V{made}\ntR.".encode(),
+        b"cnumpy\ndtype\n(N(Vmarked\nI1\ndtb.",
+        pickle.dumps({"params": np.array([None])}),
+        pickle.dumps({"step": os.mkdir}),
+        b"no pickle",
+    ):
+        state["layers"][0]["attributes"] = content
+        with pytest.raises(zb.ZooBridgeError, match="trust=True"):
+            env.set_state(state)
+    assert not made.exists()
+
+
+class Hidden(Taxed):
+    """Its rule is in no public attribute."""
+
+    def __init__(self, factor):
+        super().__init__(bonus=1.0)
+        self._scaled = lambda reward: factor * reward
+
+    def step(self, state, actions, key):
+        state, timestep = super().step(state, actions, key)
+        return state, timestep.replace(reward=self._scaled(timestep.reward))
+
+
+@pytest.mark.parametrize(
+    ("build", "words"),
+    [
+        (lambda number: Taxed(bonus=number), "params is 3, not 2"),
+        (lambda number: NormalizeVecReward(clock("solo"), 1 / number), "gamma is 0.33"),
+        (lambda number: zb.make("zoo/matrix", payoffs=[[number]]), "option payoffs"),
+        (Hidden, "computes something else"),
+    ],
+)
+def test_a_state_of_other_options_or_rules_is_refused_unless_asked_for(build, words):
+    env, same, other = (zb.to_parallel(build(number)) for number in (2, 2, 3))
+    env.reset(seed=0)
+    same.set_state(env.get_state())
+    with pytest.raises(zb.ZooBridgeError, match=words):
+        other.set_state(env.get_state())
+    other.set_state(env.get_state(), other_game=True)
+    assert_same(other.get_state()["copies"], env.get_state()["copies"])
+
+
 def test_a_time_limit_that_set_params_moved_is_resumed():
     pytest.importorskip("gymnax")
     game = zb.make("gymnax/Pendulum-v1")
@@ -261,9 +351,11 @@ def test_a_record_is_stored_under_its_declared_keys_whatever_its_fields_are_call
 def test_a_newer_or_foreign_state_says_so():
     env = under_way("vector")
     with pytest.raises(zb.ZooBridgeError, match="Upgrade"):
-        env.set_state({**env.get_state(), "version": 3})
+        env.set_state({**env.get_state(), "version": 4})
     with pytest.raises(zb.ZooBridgeError, match="not a state"):
         env.set_state("state.pickle")
+    with pytest.raises(zb.ZooBridgeError, match="damaged"):
+        env.set_state({**env.get_state(), "layers": []})
 
 
 def test_a_stored_state_of_version_1_goes_on_as_it_did():

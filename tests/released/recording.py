@@ -47,7 +47,6 @@ ADAPTERS = {
     "jaxmarl": lambda folder: zb.to_parallel("jaxmarl/MPE_simple_spread_v3"),
     "pgx": lambda folder: zb.to_aec("pgx/tic_tac_toe"),
 }
-PICKLED = ("opponents", "stack")  # the others' pickles need one version of their suite
 MODELS = {"fused": (FusedPPO, PPO), "fused_maskable": (FusedMaskablePPO, MaskablePPO)}
 RUNS = {
     "shared_policy": ("jaxmarl/MPE_simple_spread_v3", {"options": {"max_cycles": 4}}),
@@ -78,10 +77,6 @@ def resumed_state(folder, name):
     env = ADAPTERS[name](folder)
     env.set_state(pickle.loads((folder / f"state_{name}.pickle").read_bytes()))
     return next_steps(env)
-
-
-def resumed_pickle(folder, name):
-    return next_steps(pickle.loads((folder / f"adapter_{name}.pickle").read_bytes()))
 
 
 def _observations(space):
@@ -148,7 +143,6 @@ READINGS = {
     "league": _league,
     "statistics": lambda folder: wrappers.load_statistics(folder / "statistics.safetensors"),
     **_each(resumed_state, ADAPTERS, "state"),
-    **_each(resumed_pickle, PICKLED, "pickle"),
     **_each(_model, MODELS, "model"),
     **_each(_run, RUNS, "run"),
 }
@@ -170,7 +164,6 @@ def _store(folder):
     pool.spec.update_prob_list({"random": 0.0, "young": 0.4, "old": 0.6})
     payoff_table(LEDUC, pool, 8)
     pool.save(folder / "pool")
-    del pool.spec.meta_data["checkpoint_dir"]  # an absolute path, which a pickle would keep
     model = FusedPPO("MlpPolicy", zb.to_sb3("gymnax/CartPole-v1", 2), **network)
     model.learn(32).save(folder / "fused")
 
@@ -185,8 +178,6 @@ def _store(folder):
             env.set_params({"gravity": 3.0})
         next_steps(env, 3)
         (folder / f"state_{name}.pickle").write_bytes(pickle.dumps(env.get_state()))
-        if name in PICKLED:
-            (folder / f"adapter_{name}.pickle").write_bytes(pickle.dumps(env))
         if name == "stack":
             wrappers.save_statistics(env.get_statistics(), folder / "statistics.safetensors")
 

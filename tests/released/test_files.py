@@ -12,7 +12,6 @@ from stable_baselines3 import PPO
 import zoo_bridge as zb
 from tests.released import recording
 from tests.released.recording import MODELS, READINGS, RUNS, flattened, predictions, updates
-from zoo_bridge import _moved
 from zoo_bridge.policies import RandomPolicy
 from zoo_bridge.selfplay import Population
 from zoo_bridge.training import Run, train
@@ -90,9 +89,3 @@ def test_a_run_goes_on_with_its_weights_optimiser_and_statistics(name, tmp_path)
     counts = [path for path in old if "count" in path]
     assert counts
     assert all(sum(new[path]) > sum(old[path]) for path in counts)
-
-
-def test_every_former_path_leads_to_a_class_or_function():
-    for module, names in _moved._MOVED.items():
-        for name in names:
-            assert callable(pickle.loads(f"czoo_bridge.{module}\n{name}\n.".encode()))

@@ -76,7 +76,9 @@ def test_a_state_rewinds_the_games_and_brings_back_an_opponent_that_was_let_go(m
     venv.pin("fast")
     pool.add("unplayed", counter(0))
     play(venv, 1)
-    venv.set_state(pickle.loads(pickle.dumps(state)))
+    with pytest.raises(zb.ZooBridgeError, match=r"'gone'.*JaxPolicy.*trust=True"):
+        venv.set_state(state)
+    venv.set_state(pickle.loads(pickle.dumps(state)), trust=True)
     assert play(venv, 10) == expected
     assert "gone" not in pool
 
@@ -85,7 +87,7 @@ def test_running_games_keep_their_saved_weights_where_the_pool_has_others(midway
     pool, venv = midway
     state, expected = venv.get_state(), play(venv, 2)
     refill(pool, slow=counter(1), other=wanderer(1))
-    venv.set_state(state)
+    venv.set_state(state, trust=True)
     assert [step[1:] for step in play(venv, 2)] == [step[1:] for step in expected]
     assert met(play(venv, 4)) == [{"slow", "other", "rare"}]
 
@@ -101,7 +103,7 @@ def resume(folder):
     code = {"slow": _wander, "fast": _wander, "rare": counter(0)}
     unpickled, state = pickle.loads((folder / "saved").read_bytes())
     rebuilt = adapter(Population.load(folder / "pool", GAME, code))
-    rebuilt.set_state(state)
+    rebuilt.set_state(state, trust=True)
     (folder / "trace").write_bytes(pickle.dumps([play(unpickled, 10), play(rebuilt, 10)]))
 
 

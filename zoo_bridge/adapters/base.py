@@ -17,7 +17,9 @@ from zoo_bridge.core.env import Statistics
 from zoo_bridge.core.errors import (
     IncompatibleError,
     InvalidArgumentError,
+    StorageError,
     UnsupportedError,
+    ZooBridgeError,
     whole_number,
 )
 from zoo_bridge.core.infos import free_key
@@ -109,23 +111,36 @@ class Adapter:
         host = {key: copy.deepcopy(getattr(self, name)) for key, name in self._HOST_STATE.items()}
         return states.versioned(adapter=type(self).__name__, host=host, **saved)
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
+    def set_state(
+        self, state: Mapping[str, Any], *, trust: bool = False, other_game: bool = False
+    ) -> None:
         """Resume from a checkpoint, bit for bit.
 
         Args:
-            state: The `get_state()` of an adapter that was built like this one. It may hold pickles
-                of your own policies and parameters, so trust it as you would a pickle.
+            state: The `get_state()` of an adapter that was built like this one.
+            trust: Unpickle policies and parameters of your own classes, which can run any code.
+            other_game: Go on although the game's options or code have changed since.
 
         Raises:
             IncompatibleError: That adapter was built otherwise. Nothing has changed.
+            StorageError: The state is damaged, or needs `trust`. Nothing has changed.
         """
-        state = states.migrated(state)
-        if state["host"].keys() != self._HOST_STATE.keys():
-            raise IncompatibleError(
-                f"The state is that of a {state['adapter']}, and this is a {type(self).__name__}."
+        if not isinstance(trust, bool) or not isinstance(other_game, bool):
+            raise InvalidArgumentError(
+                f"trust and other_game must be True or False, not {trust!r} and {other_game!r}."
             )
-        host = copy.deepcopy(state["host"])
-        self._runner.restore(state)
+        state = states.migrated(state)
+        try:
+            if state["host"].keys() != self._HOST_STATE.keys():
+                raise IncompatibleError(
+                    f"The state is that of a {state['adapter']}, not of a {type(self).__name__}."
+                )
+            host = copy.deepcopy(state["host"])
+            self._runner.restore(state, trust, other_game)
+        except ZooBridgeError:
+            raise
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise StorageError(f"The state is damaged: {error!r}. Use another one.") from error
         for key, name in self._HOST_STATE.items():
             setattr(self, name, host[key])
         self._statistics_source = None
@@ -152,7 +167,7 @@ class Adapter:
         """Change the game's parameters from the next step on, without a recompile.
 
         Args:
-            params: What the game's `with_params` takes.
+            params: What the game's `with_params` takes, in the shapes of the present ones.
         """
         self._runner.set_params(params)
 

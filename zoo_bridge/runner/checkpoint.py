@@ -1,21 +1,25 @@
 """A runner's part of a saved state, in builtins and NumPy arrays. docs/resuming.md has the keys."""
 
+import contextlib
+import functools
 from collections.abc import Mapping, Sequence
+from numbers import Number
 from typing import Any, Protocol, Self, runtime_checkable
 
 import cloudpickle
 import jax
+import numpy as np
 
 from zoo_bridge.core import Env, Wrapper
 from zoo_bridge.core.env import State
-from zoo_bridge.core.errors import IncompatibleError, StorageError
+from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, StorageError
 from zoo_bridge.core.node import _same
 from zoo_bridge.core.wrapper import layers
 from zoo_bridge.runner.state import RunnerState
-from zoo_bridge.storage import pytrees
+from zoo_bridge.storage import pickles, pytrees
 
 # `set_params` may change more than traced values: attributes outside `data_fields`, or the keys of
-# a dict. To find those changes, a runner keeps such layers as they were built, by their depth.
+# a dict. To find those changes, a runner keeps the layers as they were built, by their depth.
 Originals = Mapping[int, Env]
 _ABSENT = object()
 _IN_WORDS = {"game": "the game", "time_limit": "the time limit"}
@@ -24,6 +28,8 @@ _IN_WORDS = {"game": "the game", "time_limit": "the time limit"}
 @runtime_checkable
 class HasOpponents(Protocol):
     """A layer whose traced arrays are policies, which it saves in its own way."""
+
+    env: Env
 
     def _saved_opponents(self, state: State) -> dict[str, Any]: ...
 
@@ -47,33 +53,101 @@ def save(state: RunnerState, originals: Originals) -> dict[str, Any]:
 
 
 def restore(
-    state: RunnerState, originals: Originals, saved: Mapping[str, Any]
-) -> tuple[RunnerState, Originals]:
+    state: RunnerState, originals: Originals, saved: Mapping[str, Any], trust: bool
+) -> RunnerState:
     """The state that was `saved`, for a runner that now has `state`."""
     config, own = saved["config"], _config(state)
     _require_same(config, {name: own[name] for name in own if name != "time_limit"})
-    stack = layers(state.env)
-    changed = [depth for depth, layer in enumerate(saved["layers"]) if layer.get("attributes")]
-    originals = {**{depth: stack[depth] for depth in changed}, **originals}
-    stack = [originals.get(depth, layer) for depth, layer in enumerate(stack)]
     copies = pytrees.in_containers(state.program.copies.template, saved["copies"])
-    env, games = _restored(stack, saved["layers"], copies.game)
-    # The saved parameters may move the limit. Under a wrapper, version 1 noted the unmoved one.
+    stack = layers(_as_built(state.env, originals))
+    env, games = _restored(stack, saved["layers"], copies.game, trust)
+    # The saved parameters may move the limit. Version 1 stored the one from before `set_params`.
     if not (config.get("limit_may_be_unmoved") and config["time_limit"] == own["time_limit"]):
         _require_same(config, {"time_limit": env.time_limit})
     arrays = {"copies": pytrees.as_dicts(copies._replace(game=games)), "output": saved["output"]}
-    return state.with_buffers(([], [])).with_env(env).with_arrays(arrays), originals
+    return state.with_buffers(([], [])).with_env(env).with_arrays(arrays)
 
 
-def originals_after(originals: Originals, old: Env, new: Env) -> Originals:
-    """`originals` after `set_params` made `new` from `old`, which must keep their spaces."""
+def originals_of(env: Env) -> Originals:
+    """Its layers, each without those inside it, so that no old opponent is kept alive."""
+    return {
+        depth: layer.replace(env=None) if isinstance(layer, Wrapper) else layer
+        for depth, layer in enumerate(layers(env))
+        if not isinstance(layer, HasOpponents)
+    }
+
+
+def signature_of(env: Env, originals: Originals) -> dict[str, Any]:
+    """What tells the stack from another, apart from the values that a state restores."""
+    from zoo_bridge.storage.signature import Signature  # which loads pydantic
+
+    stack = layers(_as_built(env, originals))
+    signature = Signature.of(stack[0], traced=False)
+    # The program of an `OpponentWrapper` changes with its pool, so only the game's is compared.
+    game = next((one.env for one in stack if isinstance(one, HasOpponents)), stack[0])
+    given = next((one._made_with.value[0] for one in stack if one._made_with is not None), None)
+    own_code = any(not type(one).__module__.startswith("zoo_bridge.") for one in layers(game))
+    # An id and plain options say it all, and save a trace.
+    if own_code or given is None or given.keys() != (signature.options or {}).keys():
+        rules = Signature.of(game, traced=False, rules=True).rules
+        signature = signature.model_copy(update={"rules": rules})
+    return signature.model_dump()
+
+
+def require_same_game(saved: object, own: Mapping[str, Any], name: str) -> None:
+    """Raise if two results of `signature_of` differ."""
+    from zoo_bridge.storage.records import validate
+    from zoo_bridge.storage.signature import Signature
+
+    was, now = (validate(Signature, one, "The state's signature") for one in (saved, own))
+    if difference := was.difference(now):
+        raise IncompatibleError(
+            f"This {name} is not the game that the state was saved with: {difference}. Build it as "
+            "the saved one was built, or pass other_game=True to go on in this one."
+        )
+
+
+def require_same_interface(old: Env, new: Env) -> None:
+    """Raise if `set_params` would change the spaces, or the shape of a parameter."""
     if _interface(old) != _interface(new):
         raise IncompatibleError(
             f"These parameters change the class, the agents or the spaces of {old.name}, which an "
             "adapter fixes when it is built. Make a new adapter for game.with_params(params)."
         )
-    pairs = enumerate(zip(layers(old), layers(new), strict=True))
-    return {**{depth: was for depth, (was, now) in pairs if _changes(was, now)}, **originals}
+    for was, now in zip(layers(old), layers(new), strict=True):
+        shapes = _shapes(now)
+        for path, shape in _shapes(was).items():
+            found = {key[len(path) :]: shapes[key] for key in shapes if key[: len(path)] == path}
+            if found and found != {(): shape}:
+                given = f"the shape {found[()]}" if () in found else f"{len(found)} separate values"
+                raise InvalidArgumentError(
+                    f"The parameter {jax.tree_util.keystr(path, simple=True, separator='.')} of "
+                    f"{old.name} has the shape {shape}, and was given {given}. All "
+                    "sub-environments share one value, which must keep its shape."
+                )
+
+
+def _shapes(layer: Env) -> dict[tuple[Any, ...], tuple[int, ...]]:
+    """The shape of each number or array in the layer's own attributes, by its path."""
+    if isinstance(layer, HasOpponents):
+        return {}
+    shapes = {}
+    for name, value in layer.__getstate__().items():
+        if name == "env" and isinstance(layer, Wrapper):
+            continue
+        with contextlib.suppress(TypeError, ValueError):  # a dict whose keys JAX cannot sort
+            for path, leaf in jax.tree.leaves_with_path({name: value}):
+                if isinstance(leaf, Number | np.generic | np.ndarray | jax.Array):
+                    shapes[path] = np.shape(leaf)
+    return shapes
+
+
+def _as_built(env: Env, originals: Originals, depth: int = 0) -> Env:
+    """The stack from before any `set_params` or `set_state`, with today's opponents."""
+    layer = originals.get(depth, env)
+    if isinstance(env, Wrapper):
+        return layer.replace(env=_as_built(env.env, originals, depth + 1))
+    return layer
 
 
 def _config(state: RunnerState) -> dict[str, Any]:
@@ -95,17 +169,18 @@ def _require_same(saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
 
 
 def _restored(
-    stack: Sequence[Env], saved: Sequence[Mapping[str, Any]], games: State
+    stack: Sequence[Env], saved: Sequence[Mapping[str, Any]], games: State, trust: bool
 ) -> tuple[Env, State]:
     """The first layer of `stack` as it was saved, around all the others."""
     layer, own = stack[0], saved[0]
     if own.get("attributes"):
-        layer = layer.replace(**cloudpickle.loads(own["attributes"]))
+        what = f"What set_params changed in {layer.name}"
+        layer = layer.replace(**pickles.load(own["attributes"], what, trust))
     if isinstance(layer, Wrapper):
-        env, inner = _restored(stack[1:], saved[1:], layer.inner_state(games))
+        env, inner = _restored(stack[1:], saved[1:], layer.inner_state(games), trust)
         layer, games = layer.replace(env=env), layer.with_inner_state(games, inner)
     if isinstance(layer, HasOpponents):
-        return layer._with_saved_opponents(own["opponents"], games)
+        return layer._with_saved_opponents({**own["opponents"], "trust": trust}, games)
     values = {
         name: pytrees.with_leaves(
             getattr(layer, name), own["parameters"].get(key, {}), f"{key} of {layer.name}"
@@ -137,6 +212,8 @@ def _pickled_changes(old: Env, new: Env) -> bytes | None:
 
 def _changes(old: Env, new: Env) -> dict[str, Any]:
     def differs(name: str, value: object) -> bool:
+        if isinstance(getattr(type(new), name, None), functools.cached_property):
+            return False  # it follows from the others
         before = getattr(old, name, _ABSENT)
         if name in new._traced:
             return bool(jax.tree.structure(before) != jax.tree.structure(value))  # type: ignore[operator]

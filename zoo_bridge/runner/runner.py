@@ -1,5 +1,7 @@
 """Owns a batch of running games: one compiled call and one trip to the host for each step."""
 
+import copy
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -15,6 +17,7 @@ from zoo_bridge.core.errors import (
     ClosedError,
     InvalidArgumentError,
     ResetNeededError,
+    StorageError,
     unknown_id,
     whole_number,
 )
@@ -90,8 +93,8 @@ class Runner:
         given = np.array([one is not None for one in seeds]) & chosen
         seeded = given | (chosen & seeding.needs_entropy)
         origins = np.zeros((self.copies, 2), np.uint32)
-        for copy in np.flatnonzero(seeded):
-            origins[copy] = origin_of(seeds[copy])
+        for index in np.flatnonzero(seeded):
+            origins[index] = origin_of(seeds[index])
         afresh = np.bool_(not state.copies or given.all())
         _, leaves, program, copies, output = state if state.copies else state.blank()
         with _host_arguments():
@@ -189,18 +192,30 @@ class Runner:
     def set_params(self, params: PyTree) -> None:
         state = self._open().synced()
         env = state.env.with_params(params)
-        originals = checkpoint.originals_after(self._originals, state.env, env)
-        self._state, self._originals = state.with_env(env), originals
+        checkpoint.require_same_interface(state.env, env)
+        self._keep_originals()
+        self._state = state.with_env(env)
 
     def saved(self) -> dict[str, Any]:
         """All that a runner built like this one needs to go on from here."""
-        state = self.require_running("get_state")
-        return {**checkpoint.save(state, self._originals), "seeding": self._seeding.saved()}
+        saved = checkpoint.save(self.require_running("get_state"), self._originals)
+        signature = copy.deepcopy(self._signature)
+        return {**saved, "signature": signature, "seeding": self._seeding.saved()}
 
-    def restore(self, saved: Mapping[str, Any]) -> None:
+    def restore(self, saved: Mapping[str, Any], trust: bool, other_game: bool) -> None:
         seeding = Seeding.restored(saved["seeding"])
-        restored = checkpoint.restore(self._open().synced(), self._originals, saved)
-        (self._state, self._originals), self._seeding = restored, seeding
+        state = checkpoint.restore(self._open().synced(), self._originals, saved, trust)
+        if saved["signature"] is not None and not other_game:
+            checkpoint.require_same_game(saved["signature"], self._signature, self.env.name)
+        self._keep_originals()
+        self._state, self._seeding = state, seeding
+
+    @functools.cached_property
+    def _signature(self) -> dict[str, Any]:
+        return checkpoint.signature_of(self.env, self._originals)
+
+    def _keep_originals(self) -> None:
+        self._originals = self._originals or checkpoint.originals_of(self.env)
 
     def close(self) -> None:
         """Refuse further play. Statistics stay readable, for snapshots of a finished run."""
@@ -248,12 +263,15 @@ class Runner:
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         require_own_jax()
-        saved = states.migrated(saved)
+        if saved["version"] != states.versioned()["version"]:
+            raise StorageError(
+                "This adapter was pickled by another release of zoo_bridge. Load it there, save "
+                "its get_state(), and pass that to set_state() of a new adapter."
+            )
         view, self.copies, mode, *devices = saved["layout"]
         self.placement = Placement.up_to(self.copies, *devices)
         self._seeding, self._closed = Seeding.restored(saved["seeding"]).of_clone(), saved["closed"]
-        stack = cloudpickle.loads(saved["env"])
-        env, self._originals = (stack, {}) if isinstance(stack, Env) else stack  # version 1, or 2
+        env, self._originals = cloudpickle.loads(saved["env"])
         state = RunnerState.unstarted(env, Layout(view, self.copies, mode, self.placement))
         self._state = state if saved["arrays"] is None else state.with_arrays(saved["arrays"])
 

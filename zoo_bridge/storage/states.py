@@ -35,8 +35,6 @@ def migrated(state: object) -> dict[str, Any]:
 
 
 def _from_version_1(fields: dict[str, Any]) -> dict[str, Any]:
-    if "layout" in fields:  # the state within a pickled adapter
-        return fields | {"arrays": fields["arrays"] and _arrays(fields["arrays"])}
     runner, made_for = fields["runner"], fields["runner"]["made_for"]
     config = {
         "game": re.sub(r"^<LearnableSpaces(.*)>$", r"\1", made_for["the game"], flags=re.DOTALL),
@@ -51,13 +49,9 @@ def _from_version_1(fields: dict[str, Any]) -> dict[str, Any]:
         "config": config,
         "layers": _layers(runner["settings"]),
         "seeding": runner["seeding"],
-        **_arrays(runner),
+        "copies": _with_episode_keys(runner["copies"]),
+        "output": {_OUTPUT_KEYS[key]: part for key, part in runner["report"].items()},
     }
-
-
-def _arrays(old: Mapping[str, Any]) -> dict[str, Any]:
-    output = {_OUTPUT_KEYS[key]: part for key, part in old["report"].items()}
-    return {"copies": _with_episode_keys(old["copies"]), "output": output}
 
 
 def _with_episode_keys(tree: Any) -> Any:
@@ -86,4 +80,9 @@ def _layers(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
     return [{"parameters": {renamed.get(k, k): v for k, v in parameters.items()}}, *inner]
 
 
-_STATE = Format("zoo_bridge.state", 2, dict, {1: _from_version_1})
+def _from_version_2(fields: dict[str, Any]) -> dict[str, Any]:
+    """Version 2 knew its game by name alone."""
+    return fields | {"signature": None}
+
+
+_STATE = Format("zoo_bridge.state", 3, dict, {1: _from_version_1, 2: _from_version_2})

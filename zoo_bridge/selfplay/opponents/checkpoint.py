@@ -5,8 +5,7 @@ otherwise. So the state lists those opponents, and restoring it finds each by it
 """
 
 import contextlib
-import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict
 
 import cloudpickle
@@ -16,12 +15,17 @@ import numpy as np
 
 from zoo_bridge.core.errors import IncompatibleError
 from zoo_bridge.core.node import PyTree
+from zoo_bridge.core.normalizer import Normalizer
+from zoo_bridge.policies import NormalizedPolicy, RandomPolicy
+from zoo_bridge.policies.lookup import LookupPolicy
+from zoo_bridge.policies.sb3.network import SB3Policy
 from zoo_bridge.selfplay.opponents.policy_stack import PolicyStack
 from zoo_bridge.selfplay.opponents.seating import Seating
 from zoo_bridge.selfplay.opponents.sync import Pin, Pins, SyncedPool
 from zoo_bridge.selfplay.opponents.turns import Episode
 from zoo_bridge.selfplay.population import Entry
 from zoo_bridge.selfplay.population.storage import decode_policy, encode_policy, needs_code
+from zoo_bridge.storage import pickles
 
 
 class SavedOpponent(TypedDict):
@@ -62,7 +66,10 @@ def restore(
             f"The state was saved with the seating {saved['seating']}, but this "
             f"OpponentWrapper has {_described(seating)}. Build it as the saved one was."
         )
-    found = list(map(_entries_by_old_serial, pools, saved["pools"]))
+    found = [
+        _entries_by_old_serial(pool, own, saved["trust"])
+        for pool, own in zip(pools, saved["pools"], strict=True)
+    ]
     pools = tuple(pool.including(own.values()) for pool, own in zip(pools, found, strict=True))
     serials, table, hidden_states = np.array(episodes.opponents), np.array(saved["pin_table"]), []
     for index, seat in enumerate(seating.seats):
@@ -96,31 +103,6 @@ def with_all_hidden_states(
     return episodes._replace(hidden_states=tuple(states))
 
 
-def migrated_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
-    """The attributes of a pickled `OpponentWrapper`, from those of version 1 if need be."""
-    if "_roster" not in attributes:
-        return attributes
-    attributes = dict(attributes)
-    roster, old = attributes.pop("_roster"), attributes["_seating"]
-    seats, pools, roles = tuple(old.chairs), tuple(old.pools), tuple(old.roles)
-    synced = []
-    for view in roster.views:
-        members, examples, _ = view.bank._contents.value.fields
-        stack = PolicyStack(view.bank.role)
-        for example in examples:  # the games' hidden states name the groups in this order
-            stack = stack.holding([example])
-        synced.append(SyncedPool(view.pool, stack).including(itertools.chain(*members)))
-    pins = {copy: Pin(*pin) for copy, pin in roster.pins._wishes.value.items()}
-    return attributes | {
-        "_seating": Seating(
-            old.teams, seats, pools, roles, old.learner, old.seats, old.learner_role
-        ),
-        "_pools": tuple(synced),
-        "_pins": Pins(pins, np.asarray(roster.pins.table)),
-        "_max_moves": attributes.pop("_most_moves"),
-    }
-
-
 def _described(seating: Seating) -> dict[str, Any]:
     pools = [seat.pool for seat in seating.seats]
     return {"teams": list(seating.teams.items()), "learner": seating.learner, "pools": pools}
@@ -138,24 +120,63 @@ def _saved(entry: Entry, group: int) -> SavedOpponent:
 
 
 def _entries_by_old_serial(
-    synced: SyncedPool, saved: Mapping[int, SavedOpponent]
+    synced: SyncedPool, saved: Mapping[int, SavedOpponent], trust: bool
 ) -> dict[int, Entry]:
     known = {entry.uid: entry for entry in (*synced.stack.entries, *synced.pool._drawable())}
-    return {serial: known.get(one["uid"]) or _revived(synced, one) for serial, one in saved.items()}
+    return {
+        serial: known.get(one["uid"]) or _revived(synced, one, trust)
+        for serial, one in saved.items()
+    }
 
 
-def _revived(synced: SyncedPool, saved: SavedOpponent) -> Entry:
+def _revived(synced: SyncedPool, saved: SavedOpponent, trust: bool) -> Entry:
     if saved["file"] is not None:
-        spaces = synced.pool.observation_space, synced.pool.action_space
-        policy = decode_policy(saved["file"], saved["id"]).fitted(*spaces)
+        policy = decode_policy(saved["file"], saved["id"])
     elif saved["pickle"] is not None:
-        policy = cloudpickle.loads(saved["pickle"])
+        what = f"The state's opponent {saved['id']!r}, which this pool lacks,"
+        policy = pickles.load(saved["pickle"], what, trust, _version_1_builders())
     else:
         raise IncompatibleError(
             f"A saved game is running against {saved['id']!r}, which this pool does not hold and "
             "which could not be pickled. Use the pool as it was saved with the state."
         )
+    policy = policy.fitted(synced.pool.observation_space, synced.pool.action_space)
     return Entry(saved["id"], policy, synced.pool._new_serial(), uid=saved["uid"])
+
+
+def _version_1_builders() -> dict[str, pickles.Builder]:
+    """Version 1 pickled every policy. Our own kinds are built anew from their attributes."""
+
+    def calling(make: Callable[..., object], *names: str) -> pickles.Builder:
+        return lambda node, build: make(*(build(node.state[name]) for name in names))
+
+    def as_dict(node: pickles.Pickled, build: Callable[[Any], Any]) -> Any:
+        return build(node.state)
+
+    records = ("Actions", "Architecture", "Input", "Interface")
+    normalized = calling(NormalizedPolicy, "policy", "normalizer")
+    lookup = calling(LookupPolicy, "codes", "choices", "num_actions", "start", "parents")
+    builders = {
+        **{f"policies.sb3.architecture.{name}": as_dict for name in records},
+        "policies.sb3.network.SB3Policy": calling(_sb3_policy, "architecture", "weights"),
+        "policies.simple.RandomPolicy": calling(RandomPolicy),
+        "policies.lookup.LookupPolicy": lookup,
+        "policies.normalized._Traced": normalized,
+        "policies.normalized._NormalizedNetwork": normalized,
+        "core.normalizer.Normalizer": calling(Normalizer, "mean", "variance", "clip", "epsilon"),
+    }
+    return {f"zoo_bridge.{path}": builder for path, builder in builders.items()}
+
+
+def _sb3_policy(fields: dict[str, Any], weights: dict[str, np.ndarray]) -> SB3Policy:
+    if hasattr(SB3Policy, "from_version_1"):
+        return SB3Policy.from_version_1(fields, weights)
+    from zoo_bridge.policies.sb3.architecture import Actions, Architecture, Input, Interface
+
+    face = fields["interface"]
+    parts = {"inputs": tuple(Input(**one) for one in face["inputs"])}
+    face = Interface(**face | parts | {"actions": Actions(**face["actions"])})
+    return SB3Policy(Architecture(**fields | {"interface": face}), weights)
 
 
 def _renumber(serials: np.ndarray, entries: Mapping[int, Entry]) -> None:

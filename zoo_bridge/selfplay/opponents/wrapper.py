@@ -309,9 +309,6 @@ class OpponentWrapper(StatefulWrapper):
         pools, pins, episodes = checkpoint.restore(saved, self._seating, self._pools, state.own)
         return self.replace(_pools=pools, _pins=pins), self._kept(state.inner, episodes)
 
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(checkpoint.migrated_attributes(attributes))
-
 
 def carried_over(env: Env, state: State) -> State:
     """Fit a running state to a refreshed environment, for use as the carry of `lax.scan`.
