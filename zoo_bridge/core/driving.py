@@ -63,7 +63,7 @@ def _step(env: Env, state: State, actions: Actions, key: Array) -> tuple[State, 
         last = _with_final(game, state, last)
 
         def restart() -> tuple[State, TimeStep]:
-            restarted, first = game.restart(state, restart_key)
+            restarted, first = game.restart(game.active_where(state, last.done), restart_key)
             return restarted, next_episode(last, first)
 
         return when(last.done, restart, (state, last))

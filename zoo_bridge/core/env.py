@@ -109,6 +109,23 @@ class Env(Node, ABC):
         """
         return self.reset(key)
 
+    def active_where(self, state: State, flag: Array, anew: bool = False) -> State:
+        """Give notice that a `step` or `restart` from this state counts only where `flag` is set.
+
+        Under `vmap`, code computes a step for every copy and throws some of them away. A pure game
+        need not know. One with side effects keeps the flag in its state, and leaves the other
+        copies alone. For those it returns a timestep in which every agent is acting.
+
+        Args:
+            state: The state that is about to be stepped or restarted.
+            flag: bool `[]`. A copy that an earlier notice made inactive stays so.
+            anew: Forget the earlier notices. Only the outermost caller may ask for that.
+
+        Returns:
+            The state to pass on. The default is `state` itself.
+        """
+        return state
+
     @cached_property
     def teams(self) -> Mapping[str, tuple[str, ...]]:
         """The agents of each team, by the team's name. Default: one team of all agents."""

@@ -134,6 +134,12 @@ class Wrapper(Env):
         restart = functools.partial(self.env.restart, self.inner_state(state))
         return self.replace(env=self.env.replace(reset=restart)).reset(key)
 
+    def active_where(self, state: State, flag: Array, anew: bool = False) -> State:
+        if not overrides(self.env, "active_where"):
+            return state
+        inner = self.env.active_where(self.inner_state(state), flag, anew)
+        return self.with_inner_state(state, inner)
+
     @_seeing_one_copy
     def global_state(self, state: State) -> PyTree:
         return self.env.global_state(self.inner_state(state))

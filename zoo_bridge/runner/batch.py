@@ -1,6 +1,7 @@
 """The reset and step of a batch of copies, as pure functions."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -88,7 +89,9 @@ class Batch:
         begin = _batched(self._begin)
         if overrides(self.env, "restart"):
             new, observed = jax.lax.cond(
-                afresh, lambda: begin(positions), lambda: begin(positions, old)
+                afresh,
+                lambda: begin(positions),
+                lambda: begin(positions, self._active(old, chosen)),
             )
         else:
             new, observed = begin(positions)
@@ -96,24 +99,34 @@ class Batch:
         return select(chosen, (new, after), (old, before))
 
     def step(
-        self, old: CopyState, actions: PyTree, like: ObservationBatch
+        self, old: CopyState, actions: PyTree, like: ObservationBatch, wanted: Array
     ) -> tuple[CopyState, StepOutput]:
-        """Step every copy and restart those that are due. `like` has the shapes of a reset's."""
-        new, observed, feedback = _batched(self._advance)(old, actions)
+        """Step every copy and restart those that are due.
+
+        `like` has the shapes of a reset's. Unless `wanted`, the caller throws the results away.
+        """
+        playing = self._active(old, wanted & ~old.done)
+        new, observed, feedback = _batched(self._advance)(playing, actions)
         _require_same_trees(self.env, "state", old.game, new.game)
         _require_same_trees(self.env, "timestep", like, observed)
         final = None
         if self.mode is AutoresetMode.SAME_STEP:
             error_code, final = observed.error_code, observed._replace(error_code=None)
-            new, observed = self._restart_where(new.done, new, observed)
+            new, observed = self._restart_where(wanted & new.done, new, observed)
             observed = observed._replace(
                 error_code=jnp.where(error_code > 0, error_code, observed.error_code)
             )
         elif self.mode is AutoresetMode.NEXT_STEP:
             # The finished copies stepped too, which keeps their shared statistics up to date.
-            new, observed = self._restart_where(old.done, new, observed)
+            new, observed = self._restart_where(wanted & old.done, new, observed)
             feedback = select(old.done, jax.tree.map(jnp.zeros_like, feedback), feedback)
         return new, StepOutput(observed, feedback, final)
+
+    def _active(self, copies: CopyState, flags: Array) -> CopyState:
+        if not overrides(self.env, "active_where"):
+            return copies
+        notify = functools.partial(self.env.active_where, anew=True)
+        return copies._replace(game=jax.vmap(notify)(copies.game, flags))
 
     def _begin(
         self, position: Array, old: CopyState | None = None
@@ -147,7 +160,7 @@ class Batch:
         count = len(due)
 
         def restart_all() -> tuple[CopyState, ObservationBatch]:
-            return select(due, restart(copies), (copies, observed))
+            return select(due, restart(self._active(copies, due)), (copies, observed))
 
         if count <= _RESTART_ALL_UP_TO:
             return jax.lax.cond(due.any(), restart_all, lambda: (copies, observed))
@@ -161,7 +174,8 @@ class Batch:
         ) -> tuple[CopyState, ObservationBatch]:
             wanted = part * size + jnp.arange(1, size + 1, dtype=jnp.int32)
             rows = jnp.searchsorted(ranks, wanted, method="scan_unrolled")
-            fresh = restart(jax.tree.map(lambda leaf: leaf.at[rows].get(mode="clip"), whole[0]))
+            finished = jax.tree.map(lambda leaf: leaf.at[rows].get(mode="clip"), whole[0])
+            fresh = restart(self._active(finished, rows < count))
             return jax.tree.map(lambda leaf, new: leaf.at[rows].set(new, mode="drop"), whole, fresh)
 
         return jax.lax.fori_loop(0, -(-ranks[-1] // size), restart_part, (copies, observed))

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium.vector import AutoresetMode
 from jax import Array
+from jax.typing import ArrayLike
 
 from zoo_bridge.core import Env
 from zoo_bridge.core.batching import over_copies
@@ -157,7 +158,7 @@ class Program:
         actions, valid = check_actions(cast(SlotView, self.layout.view).action_space(env), actions)
         if self.layout.mode is AutoresetMode.DISABLED:
             valid &= ~old.done.any()
-        new, output = self._stepped(env, old, actions)
+        new, output = self._stepped(env, old, actions, valid)
         return self._packed(new, output), *_summarized(env, output, ~valid)
 
     def _hand_over(self, leaves: Buffers, output: Buffers) -> tuple[StepOutput, StepSummary]:
@@ -203,12 +204,14 @@ class Program:
     def _batch(self, env: Env) -> Batch:
         return Batch(env, self.layout.view, self.layout.mode)
 
-    def _stepped(self, env: Env, old: CopyState, actions: PyTree) -> tuple[CopyState, StepOutput]:
-        def step(env: Env, own: tuple[CopyState, PyTree]) -> tuple[CopyState, StepOutput]:
-            return self._batch(env).step(*own, like=self._output_shapes.observed)
+    def _stepped(
+        self, env: Env, old: CopyState, actions: PyTree, wanted: ArrayLike = np.True_
+    ) -> tuple[CopyState, StepOutput]:
+        def step(shared: tuple[Env, Array], own: PyTree) -> tuple[CopyState, StepOutput]:
+            return self._batch(shared[0]).step(*own, self._output_shapes.observed, shared[1])
 
         by_copy = _reshaped(actions, self._action_shapes)
-        copies, output = self.layout.placement.on_each(step)(env, (old, by_copy))
+        copies, output = self.layout.placement.on_each(step)((env, wanted), (old, by_copy))
         return copies, self._for_host(output)
 
     def _packed(self, copies: CopyState, output: StepOutput) -> tuple[Buffers, Buffers]:

@@ -1,6 +1,6 @@
 """Reads the pickles inside a saved state without running what they name.
 
-Each class or function that a pickle names becomes an inert stand-in, which only notes its arguments.
+Each class or function that a pickle names becomes an inert stand-in that notes its arguments.
 Values are then built from the stand-ins by our own code, for the names that it knows.
 """
 

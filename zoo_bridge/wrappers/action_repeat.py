@@ -52,7 +52,7 @@ class ActionRepeat(Wrapper):
             before: tuple[State, TimeStep], key: Array
         ) -> tuple[tuple[State, TimeStep], None]:
             state, last = before
-            state, timestep = self.env.step(state, actions, key)
+            state, timestep = self.env.step(self.env.active_where(state, ~last.done), actions, key)
             timestep = timestep.replace(
                 reward=last.reward + timestep.reward,
                 raw_reward=last.raw_reward + timestep.raw_reward,

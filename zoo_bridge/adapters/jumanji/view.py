@@ -90,13 +90,16 @@ class JumanjiView(jumanji.Environment):
     def step(self, state: ViewState, action: PyTree) -> tuple[ViewState, JumanjiStep]:
         key, game_key, restart_key = jax.random.split(state.key, 3)
         actions = unbatchify(map_space(_checked_action, self._actions, action), self.agents)
-        game, timestep = self.game.step(state.state, actions, game_key)
+        game, timestep = self.game.step(
+            self.game.active_where(state.state, ~state.done), actions, game_key
+        )
         step_type = jnp.where(timestep.done, StepType.LAST, StepType.MID)
         stepped = self._viewed(
             ViewState(game, key, state.step + 1, timestep.done), timestep, step_type
         )
+        ended = self.game.active_where(game, state.done, anew=True)
         return when(
-            state.done, lambda: self._first(*self.game.restart(game, restart_key), key), stepped
+            state.done, lambda: self._first(*self.game.restart(ended, restart_key), key), stepped
         )
 
     def statistics(self, state: ViewState) -> dict[str, PyTree]:

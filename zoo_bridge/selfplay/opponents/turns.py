@@ -110,8 +110,9 @@ class GameLoop:
 
             def restart() -> WrapperState:
                 # The opponents stay, or those that end games early would be met too seldom.
+                previous = self.game.active_where(inner, again)
                 new = self.start(
-                    inner, episode.copy, episode.rotation, episode.opponents, start_key
+                    previous, episode.copy, episode.rotation, episode.opponents, start_key
                 )
                 result = jnp.sign(self.outcome(episode)).astype(jnp.int32) + 1
                 return new._replace(own=new.own._replace(skipped=episode.skipped.at[result].add(1)))
@@ -183,7 +184,8 @@ class GameLoop:
         if actions is not None:
             submit(seating.learner_sides, actions)
 
-        inner, timestep = strongly_typed(self.game.step(state.inner, joint, keys[0]))
+        inner = self.game.active_where(state.inner, running)
+        inner, timestep = strongly_typed(self.game.step(inner, joint, keys[0]))
         reward, raw_reward = episode.unpaid_rewards
         episode = episode._replace(
             hidden_states=tuple(hidden_states),

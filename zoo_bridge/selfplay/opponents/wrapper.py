@@ -188,8 +188,8 @@ class OpponentWrapper(StatefulWrapper):
 
     def fault(self, info: Mapping[str, Any]) -> BaseException | None:
         match = info["match"]
-        if not np.count_nonzero(match["fault"]):
-            return self.env.fault(info)
+        if (own := self.env.fault(info)) is not None or not np.count_nonzero(match["fault"]):
+            return own
         copy = np.flatnonzero(match["fault"])[0]
         code, side = (int(np.ravel(column)[copy]) for column in (match["fault"], info["seat"]))
         serials = np.reshape(match["opponent"], (-1, len(self._seating.seats)))[copy].tolist()
