@@ -234,6 +234,7 @@ def to_sb3(
 
     Returns:
         A `VecEnv` with rows as in `to_vector`. One model plays all agents: parameter sharing.
+        If the game keeps observation statistics, SB3 sees them as those of a `VecNormalize`.
 
     Examples:
         >>> from stable_baselines3 import PPO
@@ -243,8 +244,9 @@ def to_sb3(
     """
     import_extra("stable_baselines3", "sb3", "to_sb3")
     from zoo_bridge.adapters.sb3 import SB3Adapter
+    from zoo_bridge.adapters.sb3_statistics import with_statistics_shown
 
-    return SB3Adapter(
+    adapter = SB3Adapter(
         as_env(env),
         num_envs,
         seed,
@@ -254,6 +256,7 @@ def to_sb3(
         monitor=monitor,
         devices=devices,
     )
+    return with_statistics_shown(adapter)
 
 
 def to_jumanji(env: object, global_state: bool = False) -> "JumanjiView":

@@ -22,7 +22,6 @@ import zoo_bridge as zb
 from tests.adapters.games import assert_same
 from tests.ecosystem.games import Drawn
 from tests.support.children import run_python
-from zoo_bridge.adapters.sb3_statistics import StatisticsAsVecNormalize
 from zoo_bridge.wrappers import NormalizeVecReward, RunningNormalizeObservation, TimeLimit
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -33,8 +32,7 @@ NORMALIZED = NormalizeVecReward(RunningNormalizeObservation(Drawn(1)))
 
 
 def batched(game):
-    venv = zb.to_sb3(game, 1)
-    return StatisticsAsVecNormalize(venv) if game is NORMALIZED else venv
+    return zb.to_sb3(game, 1)
 
 
 def looped(game):

@@ -159,7 +159,6 @@ class Sorting(FlattenExtractor):
     ("options", "words"),
     [
         ({"wrap": Unknown}, "Unknown"),
-        ({"use_sde": True}, "gSDE"),
         ({"policy_kwargs": {"features_extractor_class": Sorting}}, "sort"),
         ({"policy_kwargs": {**SMALL, "optimizer_class": torch.optim.RMSprop}}, "RMSprop"),
     ],

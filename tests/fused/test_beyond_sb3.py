@@ -9,7 +9,9 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
 from sb3_contrib import RecurrentPPO
+from sb3_contrib.common.maskable.evaluation import evaluate_policy as masked_evaluation
 from stable_baselines3 import PPO
+from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecEnvWrapper
 
 import zoo_bridge as zb
@@ -197,12 +199,22 @@ def test_the_hidden_state_is_reset_with_the_episode(remembering):
         assert np.ptp(values) < 1e-6
 
 
-def test_predict_obeys_masks_and_plain_sb3_says_that_it_ignores_them(remembering, tmp_path):
+def test_a_model_that_learned_with_masks_is_never_played_without_them(remembering, tmp_path):
     seen, masks = np.zeros((3, 2), np.float32), np.eye(3, dtype=bool)
     assert remembering.predict(seen, action_masks=masks)[0].tolist() == [0, 1, 2]
     with pytest.raises(zb.ZooBridgeError, match="do not fit"):
         remembering.predict(seen, action_masks=masks[0])
     remembering.save(tmp_path / "model")
     plain = RecurrentPPO.load(tmp_path / "model", remembering.get_env())
-    with pytest.warns(UserWarning, match="FusedRecurrentPPO"):
+    with pytest.raises(zb.ZooBridgeError, match="FusedRecurrentPPO"):
         plain.learn(1)
+    for model in (remembering, plain):
+        with pytest.raises(zb.ZooBridgeError, match="action_masks"):
+            evaluate_policy(model, remembering.get_env(), 1)
+    assert masked_evaluation(remembering, remembering.get_env(), 32)[0] == 1
+
+
+def test_masks_that_cannot_reach_a_compiled_rollout_are_not_dropped():
+    options = {**SETTINGS, "policy_kwargs": {**SMALL, "lstm_hidden_size": 4}}
+    with pytest.raises(zb.ZooBridgeError, match="action masks"):
+        FusedRecurrentPPO("MlpLstmPolicy", zb.to_gymnasium(Cue()), **options).learn(8)

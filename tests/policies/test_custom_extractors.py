@@ -21,7 +21,7 @@ from tests.policies.models import (
 )
 from tests.wrappers.games import Toy
 from zoo_bridge.fused import GridCNN
-from zoo_bridge.policies import from_sb3
+from zoo_bridge.policies import HostPolicyWarning, from_sb3
 from zoo_bridge.policies.sb3.hosted import HostedSB3Policy
 from zoo_bridge.policies.sb3.network import SB3Policy
 from zoo_bridge.selfplay import Population
@@ -78,3 +78,38 @@ def test_a_pool_needs_no_class_for_it_and_opens_one_that_was_stored_from_the_hos
         assert_close(
             probabilities(loaded[name], observations), expected_probabilities(model, observations)
         )
+
+
+class Applying(BaseFeaturesExtractor):
+    def __init__(self, space, function):
+        super().__init__(space, 5)
+        self.function, self.table = function, nn.Embedding(6, 1)
+
+    def forward(self, seen):
+        return self.function(self, seen)
+
+
+def applying(function, space=VECTOR):
+    extractor = {"features_extractor_kwargs": {"function": function}}
+    return build(PPO, Noise(space), features_extractor_class=Applying, **extractor)
+
+
+def test_an_extractor_need_only_take_observations_from_its_space():
+    ids = Box(1, 6, (5,), int)
+    model = applying(lambda net, ids: net.table(ids.long() - 1).flatten(1), ids)
+    assert_close(
+        probabilities(from_sb3(model), draw(ids)), expected_probabilities(model, draw(ids))
+    )
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda _, x: x + 1 if len(x) > 1 else x, "batch of 8"),
+        (lambda _, x: x - x.mean(0), "batch of 8"),
+        (lambda _, x: nn.functional.dropout(x, 0.1), "random numbers"),
+    ],
+)
+def test_a_network_that_jax_would_play_otherwise_stays_in_torch(function, words):
+    with pytest.warns(HostPolicyWarning, match=words):
+        Population(Toy((VECTOR,) * 2, (CHOICE,) * 2, rivals=True)).add("a", applying(function))

@@ -185,13 +185,13 @@ def bare_activation(policy):
 @pytest.mark.parametrize(
     "change", [insert_dropout, add_hook, mix_activations, replace_method, bare_activation]
 )
-def test_a_changed_network_is_not_translated(change):
+def test_a_changed_network_plays_as_it_was_changed(change):
     model, observations = build(PPO), draw(VECTOR, 64)
     change(model.policy)
     policy = from_sb3(model, deterministic=True)
-    assert isinstance(policy, HostPolicy)
+    assert isinstance(policy, HostPolicy) == (change is add_hook)
     expected = model.predict(observations, deterministic=True)[0]
-    np.testing.assert_array_equal(decide(policy, observations)[1], expected)
+    np.testing.assert_array_equal(actions(policy, observations), expected)
 
 
 def test_a_model_with_its_own_predict_is_refused():
@@ -258,19 +258,23 @@ class OwnPredict(DQNPolicy):
     ],
     ids=["QRDQN", "ARS", "own predict"],
 )
-def test_a_greedy_model_whose_best_move_is_masked_plays_its_second_best(make, values):
+@pytest.mark.parametrize("hosted", [False, True])
+def test_a_greedy_model_whose_best_move_is_masked_plays_its_second_best(make, values, hosted):
     model, observations = make(), draw(VECTOR, 32)
+    if hosted:
+        model.policy.register_forward_hook(print)
     ranked = values(model.policy, torch.as_tensor(observations)).argsort(descending=True).numpy()
     masks = np.arange(4) != ranked[:, :1]
-    chosen = decide(from_sb3(model, deterministic=True), observations, masks)[1]
-    np.testing.assert_array_equal(chosen, ranked[:, 1])
+    policy = from_sb3(model, deterministic=True)
+    assert isinstance(policy, HostPolicy) == hosted
+    np.testing.assert_array_equal(actions(policy, observations, masks), ranked[:, 1])
 
 
-@pytest.mark.parametrize("algorithm", [PPO, QRDQN], ids=["translated", "hosted"])
+@pytest.mark.parametrize("options", [{}, SINE], ids=["translated", "hosted"])
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
-def test_a_diverged_network_neither_enters_a_pool_nor_gets_a_score(algorithm, value):
+def test_a_diverged_network_neither_enters_a_pool_nor_gets_a_score(options, value):
     game = zb.make("zoo/rock_paper_scissors")
-    model = build(algorithm, Noise(game.observation_space("player_0"), Discrete(3)))
+    model = build(PPO, Noise(game.observation_space("player_0"), Discrete(3)), **options)
     next(model.policy.parameters()).data[0, 0] = value
     with pytest.raises(InvalidArgumentError, match="'late' hold NaN or infinity"):
         Population(game).add("late", model)
@@ -296,7 +300,8 @@ def test_a_hosted_model_speaks_the_games_own_spaces():
     seen = Dict(type=Tuple([Discrete(3, start=5), Box(0, 1, ())]), picture=picture)
     done = Dict(move=Discrete(3, start=-1), say=Discrete(2))
     env = Noise(learnable_observation_space(seen), learnable_action_space(done))
-    model = build(PPO, env, "MultiInputPolicy", activation_fn=torch.nn.Tanhshrink)
+    model = build(PPO, env, "MultiInputPolicy")
+    model.policy.register_forward_hook(print)  # which keeps it in torch
     observations = draw(seen, 32)
     chosen = actions(from_sb3(model, deterministic=True).fitted(seen, done), observations)
     encoded = jax.device_get(jax.vmap(lambda row: encode_observation(seen, row))(observations))

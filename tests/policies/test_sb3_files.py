@@ -149,7 +149,7 @@ def test_custom_parts_need_trust(tmp_path, options, reason):
     before = torch.get_rng_state()
     policy = from_sb3(tmp_path / "custom", deterministic=True, trust=True)
     assert torch.equal(before, torch.get_rng_state())
-    assert isinstance(policy, HostPolicy)
+    assert isinstance(policy, HostPolicy) == (options is SINE)
     expected = model.predict(observations, deterministic=True)[0]
     np.testing.assert_array_equal(actions(policy, observations), expected)
 

@@ -31,6 +31,7 @@ from zoo_bridge.core.learnable import (
 )
 from zoo_bridge.policies import NetworkPolicy, from_sb3
 from zoo_bridge.policies.sb3.architecture import ACTIVATIONS
+from zoo_bridge.policies.sb3.operations import OPERATIONS
 
 IMAGE = Box(0, 255, (36, 44, 3), np.uint8)
 MIXED = Dict(
@@ -82,12 +83,11 @@ def test_discrete_distributions(convert, algorithm, kind, observation_space, act
     np.testing.assert_array_equal(greedy, model.predict(observations, deterministic=True)[0])
 
 
-@pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.parametrize("name", [name for name in ACTIVATIONS if ACTIVATIONS[name]])
 def test_activations_are_torchs(name):
     values = np.linspace(-25, 25, 201, dtype=np.float32)
-    assert_close(
-        jax.jit(ACTIVATIONS[name])(values), getattr(torch.nn, name)()(torch.tensor(values))
-    )
+    ours = jax.jit(OPERATIONS[ACTIVATIONS[name]])
+    assert_close(ours(values), getattr(torch.nn, name)()(torch.tensor(values)))
 
 
 def test_the_activation_is_read_from_the_model(convert):
@@ -214,7 +214,7 @@ def test_vec_normalize_is_picked_up_and_frozen(tmp_path):
         assert_close(probabilities(policy, observations), expected)
     with pytest.raises(UnsupportedError, match="trust=True"):
         from_sb3(tmp_path / "model", vec_normalize=tmp_path / "stats.pkl")
-    with pytest.warns(UserWarning, match="trained under VecNormalize"):
+    with pytest.raises(IncompatibleError, match=r"under VecNormalize.*vec_normalize=False"):
         from_sb3(tmp_path / "model")
     with pytest.raises(IncompatibleError, match="statistics of shape"):
         from_sb3(build(PPO), vec_normalize=env)

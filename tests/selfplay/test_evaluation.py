@@ -60,7 +60,7 @@ def test_the_intervals_are_wilsons_and_students():
     result = Evaluation(outcomes, outcomes, *np.zeros((3, 10)))
     assert result.win_interval == pytest.approx((0.4902, 0.9433), abs=1e-4)
     assert result.loss_interval == pytest.approx((0.0179, 0.4042), abs=1e-4)
-    reach = 2.262157 * outcomes.std(ddof=1) / 10**0.5
+    reach = 2.262157 * (outcomes.var(ddof=1) / 10 + 3 * (1.7 / 10) ** 2) ** 0.5
     assert result.return_interval == pytest.approx((0.7 - reach, 0.7 + reach))
     assert Evaluation(*np.ones((5, 1))).return_interval == (-np.inf, np.inf)
 

@@ -136,6 +136,13 @@ class StatisticsAsVecNormalize(VecNormalize):
             self.venv._statistics_source = StatisticsSource.OTHER_ENV
 
 
+def with_statistics_shown(adapter: SB3Adapter) -> SB3Adapter:
+    """The adapter, in a wrapper with all its methods if its game keeps observation statistics."""
+    if observation_normalizer(adapter.game) is None:
+        return adapter
+    return cast(SB3Adapter, StatisticsAsVecNormalize(adapter))
+
+
 def wrappers_of(env: VecEnv) -> list[VecEnvWrapper]:
     """SB3's wrappers around an environment, from the inside out. Ours is not among them."""
     if not isinstance(env, VecEnvWrapper) or isinstance(env, StatisticsAsVecNormalize):

@@ -1,34 +1,56 @@
 """SB3's three PPOs, with `collect_rollouts` and `train` compiled."""
 
+import contextlib
+import io
+import os
 import warnings
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, Self
+import zipfile
+from collections.abc import Callable, Hashable, Iterable
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 import numpy as np
 import torch
 from gymnasium import Space
 from sb3_contrib import MaskablePPO, RecurrentPPO
+from sb3_contrib.common.maskable.buffers import MaskableRolloutBuffer
+from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
+from sb3_contrib.common.maskable.utils import is_masking_supported
+from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from stable_baselines3 import PPO
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
-from stable_baselines3.common.type_aliases import MaybeCallback
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.save_util import open_path
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.vec_env import VecEnv
 
 from zoo_bridge.adapters.sb3 import SB3Adapter
+from zoo_bridge.adapters.sb3_statistics import wrappers_of
 from zoo_bridge.core.errors import IncompatibleError, UnsupportedError, unknown_id, whole_number
 from zoo_bridge.core.memory import bytes_of, require_memory
 from zoo_bridge.core.spaces import placeholder
-from zoo_bridge.fused.collecting import RolloutCollector, reads_locals
-from zoo_bridge.fused.networks import critic_input_size, translate
-from zoo_bridge.fused.optimizer import check_optimizer
-from zoo_bridge.fused.policies import extended, masking
-from zoo_bridge.fused.training import diverged, minibatch_size, update
-from zoo_bridge.fused.vec_wrappers import COMPILED, wrappers_of
-from zoo_bridge.policies.sb3.architecture import UntranslatableError
-from zoo_bridge.policies.sb3.training import CRITICS, critic_state_space
+from zoo_bridge.fused.collecting import Extras, play_rollout
+from zoo_bridge.fused.networks import critic_input_size
+from zoo_bridge.fused.policies import MaskableRecurrentPolicy, extended, require_masks, supplying
+from zoo_bridge.fused.training import diverged, update
+from zoo_bridge.fused.vec_wrappers import COMPILED
+from zoo_bridge.policies.sb3.archive import read_inputs
+from zoo_bridge.policies.sb3.graph import UntranslatableError
+from zoo_bridge.policies.sb3.training import (
+    CRITICS,
+    INPUTS_MEMBER,
+    TrainingInputs,
+    adapter_under,
+    critic_state_space,
+    has_masks,
+)
 from zoo_bridge.runner.placement import Placement
 
+T = TypeVar("T")
+File = str | os.PathLike[str] | io.BufferedIOBase
+Observation = np.ndarray | dict[str, np.ndarray]
 _Algorithm = OnPolicyAlgorithm if TYPE_CHECKING else object
 
 
@@ -37,42 +59,109 @@ class _Fused(_Algorithm):  # type: ignore[misc,valid-type]
 
     policy_class: Any
     policy_kwargs: dict[str, Any]
-    _warned = False
+    needs_masks: bool | None = None  # None until it has an environment
+    _takes_masks = False
+    _extras = Extras()
+    _saved_inputs: TrainingInputs | None = None  # of a model that was loaded
+    _predicted: tuple[np.ndarray, ...] | None = None  # the hidden state that `predict` last gave
 
-    def __init__(
-        self,
-        *args: Any,
-        critic: Literal["local", "global"] = "local",
-        ignore_inactive: bool = False,
-        **kwargs: Any,
-    ) -> None:
-        if critic not in CRITICS:
-            raise unknown_id("critic", critic, CRITICS)
-        self.critic, self.ignore_inactive = critic, bool(ignore_inactive)
-        super().__init__(*args, **kwargs)
+    def _initialize(self, given: dict[str, Any]) -> None:
+        """Takes the `locals()` of a constructor."""
+        arguments = {name: given[name] for name in given.keys() - {"self", "__class__"}}
+        self.critic, self.ignore_inactive = (
+            arguments.pop("critic"),
+            arguments.pop("ignore_inactive"),
+        )
+        if self.critic not in CRITICS:
+            raise unknown_id("critic", self.critic, CRITICS)
+        self._verdicts: dict[Hashable, Any] = {}
+        self._warned: set[str] = set()
+        super().__init__(**arguments)
 
     def _setup_model(self) -> None:
         state_dim = None
         if self.critic == "global":
             state_dim = self.policy_kwargs.get("state_dim") or self._state_dim(self.env)
+        if self.needs_masks is None and self.env is not None:
+            self.needs_masks = self._takes_masks and _gives_masks(self.env)
         self.policy_class, self.policy_kwargs = extended(
-            self.policy_class, self.policy_kwargs, state_dim, self._masks_an_lstm(self.env)
+            self.policy_class, self.policy_kwargs, state_dim, self._masks_an_lstm
         )
         for name in ("n_steps", "batch_size", "n_epochs"):
             if getattr(self, name) is not None:
                 setattr(self, name, whole_number(name, getattr(self, name)))
         # Before SB3 allocates its buffer.
         needed = rollout_bytes(self.observation_space, self.n_steps * self.n_envs)
-        require_memory("n_steps", self.n_steps, needed)
+        require_memory("n_steps", self.n_steps, needed // 2, on_host=needed // 2)
         epochs = vars(self)["n_epochs"]
         require_memory("n_epochs", epochs, 8 * epochs * self.n_steps * self.n_envs)
         super()._setup_model()
+        self._set_needs_masks(self.needs_masks)
 
     def _maybe_recommend_cpu(self, mlp_class_name: str = "") -> None:
         """Torch's device holds the weights between updates, and does not decide the speed."""
 
+    def training_inputs(self) -> TrainingInputs | None:
+        """The wrappers and statistics of its environment, or else those it was saved with."""
+        if self.env is None:
+            return self._saved_inputs
+        return TrainingInputs.of(self.env, bool(self.needs_masks))
+
+    def save(
+        self,
+        path: File,
+        exclude: Iterable[str] | None = None,
+        include: Iterable[str] | None = None,
+    ) -> None:
+        """As in SB3, with the running statistics and a record of the wrappers in the same file."""
+        super().save(content := io.BytesIO(), exclude, include)
+        if (inputs := self.training_inputs()) is not None:
+            with zipfile.ZipFile(content, "a") as archive:
+                archive.writestr(INPUTS_MEMBER, inputs.encode())
+        with _opened(path, "w") as file:
+            file.write(content.getvalue())
+
+    @classmethod
+    def load(  # type: ignore[override]
+        cls,
+        path: File,
+        env: GymEnv | None = None,
+        device: torch.device | str = "auto",
+        custom_objects: dict[str, Any] | None = None,
+        print_system_info: bool = False,
+        force_reset: bool = True,
+        **kwargs: Any,
+    ) -> Self:
+        """As in SB3. `env` is given the model's running statistics, in place of its own.
+
+        Raises:
+            IncompatibleError: `env` lacks a wrapper that the model trained with, or has another.
+        """
+        with _opened(path, "r") as file:
+            if (saved := read_inputs(file)) is not None and env is not None:
+                env = cls._wrap_env(env)
+                saved.require_same(TrainingInputs.of(env, False))
+            options = device, custom_objects, print_system_info, force_reset
+            model = super().load(file, env, *options, **kwargs)
+        model._saved_inputs = saved
+        if saved is not None and model.env is not None:
+            saved.give_to(model.env)
+        return model
+
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        """As in SB3. An environment without statistics of its own is given the model's."""
+        carried = self.training_inputs() if self.num_timesteps else None
+        wrapped = self._wrap_env(env, self.verbose)
+        if carried is not None:
+            found = TrainingInputs.of(wrapped, False)
+            carried.require_vec_normalize(found)
+        super().set_env(wrapped, force_reset)
+        if carried is not None and found.blank and carried.fits(found):
+            carried.give_to(wrapped)
+
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_warned"]
+        ours = "_extras", "_predicted", "_saved_inputs", "_verdicts", "_warned"
+        return [*super()._excluded_save_params(), *ours]
 
     def _collect(
         self,
@@ -81,32 +170,31 @@ class _Fused(_Algorithm):  # type: ignore[misc,valid-type]
         buffer: RolloutBuffer,
         steps: int,
         masked: bool,
-        ordinary: Callable[[], bool],
+        ordinary: Callable[[Any], bool],
     ) -> bool:
-        self.policy.set_training_mode(False)
-        try:
-            _check_env(env, masked)
-            _check_buffer(buffer)
-            translated = translate(self.policy)
-        except UntranslatableError as reason:
-            self._fall_back(reason, "collects step by step")
-            translated = None
-        if translated is None:
-            return ordinary()
+        """`ordinary` is SB3's own loop, as a function of the callback."""
         if self.critic == "global" and self._state_dim(env) != self.policy.state_dim:
             raise IncompatibleError(
                 f"The critic takes {self.policy.state_dim} numbers for the global state and the "
                 f"agents' ids, and this game has {self._state_dim(env)}. Use the game that the "
                 "model was made for."
             )
+        self.policy.set_training_mode(False)
         buffer.reset()
-        buffer.active = buffer.global_states = None  # type: ignore[attr-defined]
-        callback.on_rollout_start()
-        if reads_locals(callback):
-            translated = translate(self.policy)  # the callback may have replaced a layer
-        if not RolloutCollector(
-            self, translated, env, callback, buffer, steps, masked
-        ).fill_buffer():
+        self._extras = Extras()
+        if self.use_sde:
+            self.policy.reset_noise(env.num_envs)
+        callback.on_rollout_start()  # first, since it may change the network
+        try:
+            _check_env(env, masked)
+            _check_buffer(buffer)
+            rollout = play_rollout(self, env, callback, steps, masked)
+        except UntranslatableError as reason:
+            self._fall_back(reason, "collects step by step")
+            rollout = None
+        if rollout is None:
+            return ordinary(_already_started(callback))
+        if not rollout.fill(buffer):
             return False
         callback.on_rollout_end()
         return True
@@ -114,38 +202,45 @@ class _Fused(_Algorithm):  # type: ignore[misc,valid-type]
     def train(self) -> None:
         """SB3's update from `rollout_buffer`, in one compiled call."""
         self.policy.set_training_mode(True)
+        adapter = _adapter_of(self.env)
         try:
-            check_optimizer(self.policy.optimizer)
             _check_buffer(self.rollout_buffer)
-            network, tensors = translate(self.policy)
-            short = self.n_steps * self.n_envs % minibatch_size(self)
-            if network.mixes_rows and (short or network.lstm_layers):
-                raise UntranslatableError("batch normalization would see a minibatch's padding")
+            placement = adapter._runner.placement if adapter else Placement.of(1)
+            return update(self, placement, lambda twin: super().train())
         except UntranslatableError as reason:
             self._fall_back(reason, "updates in torch")
-        else:
-            adapter = _adapter_of(self.env)
-            update(
-                self, network, tensors, adapter._runner.placement if adapter else Placement.of(1)
-            )
-            return
         with self.policy.optimizer.register_step_pre_hook(self._require_finite_gradients):
             super().train()
+
+    def _verified(self, key: Hashable, check: Callable[[], T]) -> T:
+        """What `check` gave or raised when this translation was first compared with torch."""
+        self._require_not_refuted(key)
+        if key not in self._verdicts:
+            try:
+                self._verdicts[key] = check()
+            except UntranslatableError as reason:
+                self._verdicts[key] = str(reason)
+                raise
+        return self._verdicts[key]
+
+    def _require_not_refuted(self, key: Hashable) -> None:
+        if isinstance(reason := self._verdicts.get(key), str):
+            raise UntranslatableError(reason)
 
     def _fall_back(self, reason: UntranslatableError, instead: str) -> None:
         name = type(self).__name__
         features = {
             'critic="global"': self.critic == "global",
             "ignore_inactive=True": self.ignore_inactive,
-            "An LSTM with action masks": self._masks_an_lstm(self.env),
+            "An LSTM with action masks": self._masks_an_lstm,
         }
-        for feature in filter(features.__getitem__, features):
+        if needed := [feature for feature, used in features.items() if used]:
             raise UnsupportedError(
-                f"{feature} works only where {name} is compiled, and this one is not, because "
+                f"{needed[0]} works only where {name} is compiled, and this one is not, because "
                 f"{reason}. Change that, or do without the feature."
             ) from reason
-        if not self._warned:
-            self._warned = True
+        if str(reason) not in self._warned:
+            self._warned.add(str(reason))
             warnings.warn(f"{name} {instead}, as SB3 does, because {reason}.", stacklevel=3)
 
     def _require_finite_gradients(self, *_: object) -> None:
@@ -153,8 +248,15 @@ class _Fused(_Algorithm):  # type: ignore[misc,valid-type]
         if not torch.nn.utils.get_total_norm(gradients).isfinite():
             raise diverged(self, "gradient")
 
-    def _masks_an_lstm(self, env: VecEnv | None) -> bool:
-        return False
+    @property
+    def _masks_an_lstm(self) -> bool:
+        return isinstance(self, RecurrentPPO) and bool(self.needs_masks)
+
+    def _set_needs_masks(self, needed: bool | None) -> None:
+        self.needs_masks = needed
+        if needed is not None and isinstance(self.policy, MaskableRecurrentPolicy):
+            self.policy.needs_masks = needed
+            self.policy_kwargs = {**self.policy_kwargs, "needs_masks": needed}
 
     def _state_dim(self, env: VecEnv | None) -> int:
         if (adapter := _adapter_of(env)) is None:
@@ -167,13 +269,13 @@ class FusedPPO(_Fused, PPO):
 
     Its saved models load in `PPO`. Callbacks get `on_step` for every step, but only after the
     rollout has been played. What cannot be compiled is done by SB3, with a warning that says why.
+    The arguments that are not listed here are `PPO`'s own.
 
     Args:
-        *args: `PPO`'s own, starting with the policy and an environment from `zb.to_sb3`.
+        env: From `zb.to_sb3`, for a compiled rollout.
         critic: "global" gives a centralized critic, as in MAPPO: the value network also sees the
             game's global state and the agent's id. "local" is IPPO.
         ignore_inactive: Leave agents that are done, or wait for their turn, out of the policy loss.
-        **kwargs: `PPO`'s own, such as `n_steps` and `learning_rate`.
 
     Raises:
         UnsupportedError: If `critic="global"` and the game has no global state.
@@ -187,6 +289,40 @@ class FusedPPO(_Fused, PPO):
         32
     """
 
+    def __init__(
+        self,
+        policy: str | type[ActorCriticPolicy],
+        env: GymEnv | str,
+        learning_rate: float | Schedule = 3e-4,
+        n_steps: int = 2048,
+        batch_size: int = 64,
+        n_epochs: int = 10,
+        gamma: float = 0.99,
+        gae_lambda: float = 0.95,
+        clip_range: float | Schedule = 0.2,
+        clip_range_vf: float | Schedule | None = None,
+        normalize_advantage: bool = True,
+        ent_coef: float = 0.0,
+        vf_coef: float = 0.5,
+        max_grad_norm: float = 0.5,
+        use_sde: bool = False,
+        sde_sample_freq: int = -1,
+        rollout_buffer_class: type[RolloutBuffer] | None = None,
+        rollout_buffer_kwargs: dict[str, Any] | None = None,
+        target_kl: float | None = None,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: torch.device | str = "auto",
+        _init_setup_model: bool = True,
+        *,
+        critic: Literal["local", "global"] = "local",
+        ignore_inactive: bool = False,
+    ) -> None:
+        self._initialize(locals())
+
     def collect_rollouts(
         self,
         env: VecEnv,
@@ -194,19 +330,67 @@ class FusedPPO(_Fused, PPO):
         rollout_buffer: RolloutBuffer,
         n_rollout_steps: int,
     ) -> bool:
-        arguments = env, callback, rollout_buffer, n_rollout_steps
-        return self._collect(*arguments, False, lambda: PPO.collect_rollouts(self, *arguments))
+        rest = rollout_buffer, n_rollout_steps
+        return self._collect(
+            env, callback, *rest, False, lambda one: PPO.collect_rollouts(self, env, one, *rest)
+        )
 
 
 class FusedMaskablePPO(_Fused, MaskablePPO):
     """sb3-contrib's `MaskablePPO`, compiled as `FusedPPO` is. It obeys the game's action masks.
 
     Args:
-        *args: `MaskablePPO`'s own, starting with the policy and an environment from `zb.to_sb3`.
         critic: "local", or "global" for a centralized critic, as in `FusedPPO`.
         ignore_inactive: Leave agents that are done, or wait for their turn, out of the policy loss.
-        **kwargs: `MaskablePPO`'s own.
     """
+
+    _takes_masks = True
+
+    def __init__(
+        self,
+        policy: str | type[MaskableActorCriticPolicy],
+        env: GymEnv | str,
+        learning_rate: float | Schedule = 3e-4,
+        n_steps: int = 2048,
+        batch_size: int | None = 64,
+        n_epochs: int = 10,
+        gamma: float = 0.99,
+        gae_lambda: float = 0.95,
+        clip_range: float | Schedule = 0.2,
+        clip_range_vf: float | Schedule | None = None,
+        normalize_advantage: bool = True,
+        ent_coef: float = 0.0,
+        vf_coef: float = 0.5,
+        max_grad_norm: float = 0.5,
+        rollout_buffer_class: type[MaskableRolloutBuffer] | None = None,
+        rollout_buffer_kwargs: dict[str, Any] | None = None,
+        target_kl: float | None = None,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: torch.device | str = "auto",
+        _init_setup_model: bool = True,
+        *,
+        critic: Literal["local", "global"] = "local",
+        ignore_inactive: bool = False,
+    ) -> None:
+        self._initialize(locals())
+
+    def predict(  # type: ignore[override]
+        self,
+        observation: Observation,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        action_masks: np.ndarray | None = None,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """As in `MaskablePPO`, but a model that learns with action masks refuses to do without."""
+        require_masks(bool(self.needs_masks), action_masks)
+        return MaskablePPO.predict(
+            self, observation, state, episode_start, deterministic, action_masks
+        )
 
     def collect_rollouts(
         self,
@@ -216,22 +400,54 @@ class FusedMaskablePPO(_Fused, MaskablePPO):
         n_rollout_steps: int,
         use_masking: bool = True,
     ) -> bool:
-        arguments = env, callback, rollout_buffer, n_rollout_steps, use_masking
-        return self._collect(*arguments, lambda: MaskablePPO.collect_rollouts(self, *arguments))
+        self._set_needs_masks(use_masking and _gives_masks(env))
+        rest = rollout_buffer, n_rollout_steps, use_masking
+        return self._collect(
+            env, callback, *rest, lambda one: MaskablePPO.collect_rollouts(self, env, one, *rest)
+        )
 
 
 class FusedRecurrentPPO(_Fused, RecurrentPPO):
     """sb3-contrib's `RecurrentPPO`, compiled as `FusedPPO` is. It also obeys action masks.
 
     Args:
-        *args: `RecurrentPPO`'s own, starting with a policy such as `"MlpLstmPolicy"` and an
-            environment from `zb.to_sb3`.
         critic: "local", or "global" for a centralized critic, as in `FusedPPO`.
         ignore_inactive: Leave agents that are done, or wait for their turn, out of the policy loss.
-        **kwargs: `RecurrentPPO`'s own.
     """
 
-    _use_masking = True
+    _takes_masks = True
+
+    def __init__(
+        self,
+        policy: str | type[RecurrentActorCriticPolicy],
+        env: GymEnv | str,
+        learning_rate: float | Schedule = 3e-4,
+        n_steps: int = 128,
+        batch_size: int | None = 128,
+        n_epochs: int = 10,
+        gamma: float = 0.99,
+        gae_lambda: float = 0.95,
+        clip_range: float | Schedule = 0.2,
+        clip_range_vf: float | Schedule | None = None,
+        normalize_advantage: bool = True,
+        ent_coef: float = 0.0,
+        vf_coef: float = 0.5,
+        max_grad_norm: float = 0.5,
+        use_sde: bool = False,
+        sde_sample_freq: int = -1,
+        target_kl: float | None = None,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: torch.device | str = "auto",
+        _init_setup_model: bool = True,
+        *,
+        critic: Literal["local", "global"] = "local",
+        ignore_inactive: bool = False,
+    ) -> None:
+        self._initialize(locals())
 
     def learn(  # type: ignore[override]
         self,
@@ -245,13 +461,13 @@ class FusedRecurrentPPO(_Fused, RecurrentPPO):
         use_masking: bool = True,
     ) -> Self:
         """As in `RecurrentPPO`. With `use_masking=False` it ignores action masks, as that does."""
-        self._use_masking = use_masking
+        self._set_needs_masks(use_masking and self.env is not None and _gives_masks(self.env))
         arguments = callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
         return super().learn(total_timesteps, *arguments)
 
     def predict(
         self,
-        observation: np.ndarray | dict[str, np.ndarray],
+        observation: Observation,
         state: tuple[np.ndarray, ...] | None = None,
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
@@ -265,12 +481,21 @@ class FusedRecurrentPPO(_Fused, RecurrentPPO):
             episode_start: bool `[N]`, where to reset that state.
             deterministic: Take the most likely action, and do not sample.
             action_masks: bool `[N, actions]`, as the environment's `action_masks()` gives them.
+                A model that learns with action masks refuses to do without.
 
         Returns:
             The actions, and the next hidden and cell state.
         """
-        with masking(self.policy, action_masks):
-            return self.policy.predict(observation, state, episode_start, deterministic)
+        require_masks(bool(self.needs_masks), action_masks)
+        # sb3-contrib's masked evaluation says which episodes go on, but never hands the state back.
+        forgotten = state is None and action_masks is not None and episode_start is not None
+        if forgotten and self._predicted and self._predicted[0].shape[1] == np.size(episode_start):
+            state = self._predicted
+        with supplying(self.policy, action_masks):
+            actions, self._predicted = self.policy.predict(
+                observation, state, episode_start, deterministic
+            )
+        return actions, self._predicted
 
     def collect_rollouts(
         self,
@@ -279,18 +504,11 @@ class FusedRecurrentPPO(_Fused, RecurrentPPO):
         rollout_buffer: RolloutBuffer,
         n_rollout_steps: int,
     ) -> bool:
-        arguments = env, callback, rollout_buffer, n_rollout_steps
-        rollout_buffer.action_masks = None  # type: ignore[attr-defined]
+        rest = rollout_buffer, n_rollout_steps
         return self._collect(
-            *arguments,
-            self._masks_an_lstm(env),
-            lambda: RecurrentPPO.collect_rollouts(self, *arguments),
+            *(env, callback, *rest, self._masks_an_lstm),
+            lambda one: RecurrentPPO.collect_rollouts(self, env, one, *rest),
         )
-
-    def _masks_an_lstm(self, env: VecEnv | None) -> bool:
-        if not self._use_masking or (adapter := _adapter_of(env)) is None:
-            return False
-        return adapter._runner.output_shapes.observed.mask is not None
 
 
 def rollout_bytes(observation_space: Space, samples: int) -> int:
@@ -302,6 +520,24 @@ def rollout_bytes(observation_space: Space, samples: int) -> int:
 def _adapter_of(env: VecEnv | None) -> SB3Adapter | None:
     adapter = getattr(env, "unwrapped", None)
     return adapter if isinstance(adapter, SB3Adapter) else None
+
+
+def _gives_masks(env: VecEnv) -> bool:
+    adapter = adapter_under(env)
+    return is_masking_supported(env) if adapter is None else has_masks(adapter)
+
+
+def _opened(path: File, mode: str) -> contextlib.AbstractContextManager[Any]:
+    """As SB3 opens it. A file that was given open stays open."""
+    file = open_path(path, mode, suffix="zip")
+    return contextlib.nullcontext(file) if file is path else file
+
+
+def _already_started(callback: BaseCallback) -> SimpleNamespace:
+    """The callback for SB3's own loop, after it has had its `on_rollout_start`."""
+    methods = ("update_locals", "on_step", "on_rollout_end")
+    rest = {name: getattr(callback, name) for name in methods}
+    return SimpleNamespace(on_rollout_start=lambda: None, **rest)
 
 
 def _check_env(env: VecEnv, masked: bool) -> None:

@@ -1,13 +1,15 @@
 """One rollout: played in one call, then handed to SB3's callbacks, wrappers and buffer."""
 
+import contextlib
+import operator
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Box, Dict
+from gymnasium.spaces import Dict
 from sb3_contrib.common.maskable.callbacks import MaskableEvalCallback
 from sb3_contrib.common.recurrent.type_aliases import RNNStates
 from stable_baselines3.common import callbacks
@@ -15,12 +17,22 @@ from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage
 
 from zoo_bridge.adapters.sb3 import SB3Adapter
+from zoo_bridge.adapters.sb3_statistics import wrappers_of
 from zoo_bridge.core.errors import InvalidActionError
 from zoo_bridge.core.node import PyTree
-from zoo_bridge.fused.networks import ActorCritic, HiddenState
-from zoo_bridge.fused.rollout import Actor, ActorState, RolloutEnd, RolloutOptions, Transition
+from zoo_bridge.fused.checks import check_rollout, torch_step
+from zoo_bridge.fused.networks import Batch, HiddenState, translate, weights_of
+from zoo_bridge.fused.rollout import (
+    Actor,
+    ActorState,
+    RolloutEnd,
+    RolloutOptions,
+    Transition,
+    played,
+)
 from zoo_bridge.fused.update import compute_gae
-from zoo_bridge.fused.vec_wrappers import ObservationPipeline, replay, wrappers_of
+from zoo_bridge.fused.vec_wrappers import ObservationPipeline
+from zoo_bridge.policies.sb3.graph import UntranslatableError
 from zoo_bridge.policies.torch_state import as_array
 
 HIDDEN_STATES = (("hidden_states_pi", "cell_states_pi"), ("hidden_states_vf", "cell_states_vf"))
@@ -33,64 +45,85 @@ _CALLBACKS_WITHOUT_LOCALS = (
 )
 
 
-class RolloutCollector:
-    """Collects one rollout: the constructor plays it, and `fill_buffer` passes it to SB3."""
+class Extras(NamedTuple):
+    """What a rollout has for the update and SB3's buffer has no place for, by step."""
+
+    active: np.ndarray | None = None
+    global_states: np.ndarray | None = None
+    action_masks: np.ndarray | None = None  # of an LSTM policy
+
+
+def play_rollout(
+    model: Any, env: VecEnv, callback: callbacks.BaseCallback, steps: int, masked: bool
+) -> "Rollout":
+    """Play all steps in one call. After an `UntranslatableError`, the games are as they were."""
+    policy, adapter, wrappers = model.policy, cast(SB3Adapter, env.unwrapped), wrappers_of(env)
+    recurrent = hasattr(policy, "lstm_actor")
+    batch = Batch(
+        model._last_obs, masked, env.num_envs * recurrent, getattr(policy, "state_dim", 0)
+    )
+    network, tensors = translate(policy, batch, acting=True)
+    key = network, batch.form
+    model._require_not_refuted(key)
+    observed = adapter._runner.output_shapes.observed
+    stretch = model.sde_sample_freq if model.sde_sample_freq > 0 else steps
+    options = RolloutOptions(
+        steps=steps,
+        action_space=model.action_space,
+        rescale=policy.squash_output and not recurrent,  # as in sb3-contrib
+        noise_steps=stretch if len(network.noise_shape) == 2 else 0,
+        masked=masked,
+        state_space=adapter.state_space if model.critic == "global" else None,
+        agents=len(adapter.agents),
+        keeps_outputs=reads_locals(callback)
+        or any(type(wrapper) is not VecTransposeImage for wrapper in wrappers)
+        or "is_success" in {*observed.info, *observed.agent_info},
+    )
+    hidden = jax.tree.map(as_array, tuple(map(tuple, model._last_lstm_states))) if recurrent else ()
+    starts = np.asarray(model._last_episode_starts, bool)
+    start = ActorState(None, None, starts, hidden, ObservationPipeline(wrappers))
+
+    def check(history: Transition) -> None:
+        history = history._replace(output=None)
+        _require_finite(policy, history, starts)
+        model._verified(key, lambda: check_rollout(policy, history, starts))
+
+    # From torch's generator, as SB3's own draws are, so that `seed=` fixes them.
+    seed = torch.randint(2**32, (2,)).numpy().astype(np.uint32)
+    actor = Actor(network, weights_of(tensors), options, start, seed)
+    return Rollout(model, env, callback, options, *adapter._runner.rollout(actor, check))
+
+
+class Rollout:
+    """Steps that are played, and that SB3's callbacks, wrappers and buffer have yet to see."""
 
     def __init__(
         self,
         model: Any,
-        translated: tuple[ActorCritic, dict[str, torch.Tensor]],
         env: VecEnv,
         callback: callbacks.BaseCallback,
-        buffer: Any,
-        steps: int,
-        masked: bool,
+        options: RolloutOptions,
+        history: Transition,
+        ending: RolloutEnd,
     ) -> None:
-        self._model, self._env, self._callback, self._buffer = model, env, callback, buffer
+        self._model, self._env, self._callback = model, env, callback
         self._adapter = cast(SB3Adapter, env.unwrapped)
-        self._wrappers, self._steps, self._masked = wrappers_of(env), steps, masked
-        observed = self._adapter._runner.output_shapes.observed
-        self._detailed = (
-            reads_locals(callback)
-            or any(type(wrapper) is not VecTransposeImage for wrapper in self._wrappers)
-            or "is_success" in {*observed.info, *observed.agent_info}
-        )
-        network, tensors = translated
-        options = RolloutOptions(
-            steps=steps,
-            action_space=model.action_space,
-            masked=masked,
-            state_space=self._adapter.state_space if model.critic == "global" else None,
-            agents=len(self._adapter.agents),
-            keeps_outputs=self._detailed,
-        )
-        hidden: HiddenState = ()
-        if network.lstm_layers:
-            states = model._last_lstm_states[: 2 if network.critic_memory == "own" else 1]
-            hidden = jax.tree.map(as_array, tuple(map(tuple, states)))
-        starts = np.asarray(model._last_episode_starts, bool)
-        start = ActorState(None, None, starts, hidden, ObservationPipeline(self._wrappers))
-        # From torch's generator, as SB3's own draws are, so that `seed=` fixes them.
-        seed = torch.randint(2**32, (2,)).numpy().astype(np.uint32)
-        weights = {name: as_array(tensor, in_32_bits=True) for name, tensor in tensors.items()}
-        actor = Actor(network, weights, options, start, seed)
-        self._history: Transition
-        self._ending: RolloutEnd
-        self._history, self._ending = self._adapter._runner.rollout(actor, _require_finite)
+        self._options, self._steps, self._masked = options, options.steps, options.masked
+        self._history, self._ending = history, ending
 
-    def fill_buffer(self) -> bool:
+    def fill(self, buffer: Any) -> bool:
         """Call `on_step` for each step, and fill the buffer. False if a callback stops the run."""
-        model, buffer, history = self._model, self._buffer, self._history
+        model, history = self._model, self._history
         arguments = {"self": model, "env": self._env, "callback": self._callback}
         arguments |= {"rollout_buffer": buffer, "n_rollout_steps": self._steps}
         self._callback.update_locals(arguments | {"use_masking": self._masked})
-        if not (self._step_by_step() if self._detailed else self._all_at_once()):
+        fill = self._step_by_step if self._options.keeps_outputs else self._all_at_once
+        if not fill(buffer):
             return False
-        buffer.active, buffer.global_states = _owned(
-            (history.decision.active, history.global_state)
-        )
-        if self._masked:
-            buffer.action_masks = history.decision.action_masks.astype(np.float32)
+        masks = history.decision.action_masks
+        if masks is not None and not history.hidden:
+            buffer.action_masks, masks = masks.astype(np.float32), None
+        model._extras = Extras(*_owned((history.decision.active, history.global_state, masks)))
         values = np.vstack([buffer.values, self._ending.values])
         starts = np.vstack([buffer.episode_starts, model._last_episode_starts], dtype=np.float32)
         discounts = np.float32(buffer.gamma), np.float32(buffer.gae_lambda)
@@ -100,9 +133,9 @@ class RolloutCollector:
         self._callback.update_locals(last)
         return True
 
-    def _all_at_once(self) -> bool:
+    def _all_at_once(self, buffer: Any) -> bool:
         """Fill the buffer from whole arrays, where no callback or wrapper reads single steps."""
-        model, buffer, history = self._model, self._buffer, self._history
+        model, history = self._model, self._history
         decision, feedback = history.decision, history.feedback
         ended = feedback.ended
         buffer.observations = _like(buffer.observations, history.observation)
@@ -110,7 +143,7 @@ class RolloutCollector:
         buffer.values, buffer.log_probs = _owned((decision.values, decision.log_probs))
         buffer.rewards = _like(buffer.rewards, feedback.reward + model.gamma * history.final_values)
         buffer.episode_starts[0], buffer.episode_starts[1:] = model._last_episode_starts, ended[:-1]
-        for names, states in zip(HIDDEN_STATES, _for_both(history.hidden), strict=False):
+        for names, states in zip(HIDDEN_STATES, history.hidden, strict=False):
             vars(buffer).update(zip(names, _owned(states), strict=True))
         buffer.pos, buffer.full = self._steps, True
         if feedback.totals is not None:
@@ -125,9 +158,9 @@ class RolloutCollector:
                 return False
         return True
 
-    def _step_by_step(self) -> bool:
+    def _step_by_step(self, buffer: Any) -> bool:
         """SB3's own loop, over steps that are already played."""
-        model, buffer, found = self._model, self._buffer, self._locals()
+        model, found = self._model, self._locals()
         buffer.observations = jax.tree.map(_widened, buffer.observations, self._ending.observation)
         for step in found:
             model.num_timesteps += self._env.num_envs
@@ -137,7 +170,7 @@ class RolloutCollector:
                 *_, last = step, *found
                 self._move_on(last["new_obs"], last["dones"], self._ending.hidden)
                 return False
-            self._keep(step)
+            self._keep(step, buffer)
         return True
 
     def _locals(self) -> Iterator[dict[str, Any]]:
@@ -145,7 +178,7 @@ class RolloutCollector:
         model, history, space = self._model, self._history, self._model.action_space
         decision = history.decision
         actions = decision.actions.astype(space.dtype).reshape(self._steps, -1, *space.shape)
-        clipped = actions.clip(space.low, space.high) if isinstance(space, Box) else actions
+        clipped = played(self._options, actions)
         values, log_probs = (
             self._tensor(decision.values[..., None]),
             self._tensor(decision.log_probs),
@@ -154,10 +187,16 @@ class RolloutCollector:
         columns, structure = jax.tree.flatten(history.output)
         for index in range(self._steps):
             output = structure.unflatten([column[index, ...].copy() for column in columns])
-            results = replay(self._wrappers, clipped[index], self._adapter._results(output))
+            if output.observed.observation is None:
+                observed = output.observed._replace(observation=_owned(self._seen_at(index + 1)))
+                output = output._replace(observed=observed)
+            self._adapter.replay(output)
+            results = self._env.step(clipped[index])
             step: dict[str, object] = dict(
                 zip(("new_obs", "rewards", "dones", "infos"), results, strict=True)
             )
+            # A callback may have played on these games since `_last_obs` was set.
+            model._last_obs = _like(results[0], self._seen_at(index))
             step |= {"n_steps": index, "obs_tensor": obs_as_tensor(model._last_obs, model.device)}
             step |= {"actions": actions[index], "clipped_actions": clipped[index]}
             step |= {"values": values[index], "log_probs": log_probs[index]}
@@ -168,7 +207,7 @@ class RolloutCollector:
                 step["lstm_states"] = self._lstm_states(self._hidden_after(index))
             yield step
 
-    def _keep(self, step: dict[str, Any]) -> None:
+    def _keep(self, step: dict[str, Any], buffer: Any) -> None:
         """Add a step to the buffer, as the callback has left it."""
         model, rewards, dones = self._model, step["rewards"], step["dones"]
         # It reads every info, for two keys that only an episode's end has.
@@ -177,8 +216,9 @@ class RolloutCollector:
         )
         rewards += model.gamma * self._history.final_values[step["n_steps"]]
         memory = {"lstm_states": model._last_lstm_states} if self._history.hidden else {}
-        before = model._last_obs, step["actions"], rewards, model._last_episode_starts
-        self._buffer.add(*before, step["values"], step["log_probs"], **memory)
+        seen = _like(step["new_obs"], self._seen_at(step["n_steps"]))
+        before = seen, step["actions"], rewards, model._last_episode_starts
+        buffer.add(*before, step["values"], step["log_probs"], **memory)
         model._last_obs, model._last_episode_starts = step["new_obs"], dones
         if memory:
             model._last_lstm_states = step["lstm_states"]
@@ -188,13 +228,18 @@ class RolloutCollector:
         if hidden:
             self._model._last_lstm_states = self._lstm_states(hidden)
 
+    def _seen_at(self, index: int) -> PyTree:
+        if index == self._steps:
+            return self._ending.observation
+        return jax.tree.map(operator.itemgetter(index), self._history.observation)
+
     def _hidden_after(self, index: int) -> HiddenState:
         if index + 1 == self._steps:
             return self._ending.hidden
         return jax.tree.map(lambda states: states[index + 1], self._history.hidden)
 
     def _lstm_states(self, hidden: HiddenState) -> RNNStates:
-        return RNNStates(*jax.tree.map(self._tensor, _for_both(hidden)))
+        return RNNStates(*jax.tree.map(self._tensor, hidden))
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(np.array(array)).to(self._model.device)
@@ -210,18 +255,16 @@ def reads_locals(callback: callbacks.BaseCallback | None) -> bool:
     return any(map(reads_locals, [*children, *getattr(callback, "callbacks", ())]))
 
 
-def _for_both(hidden: HiddenState) -> HiddenState:
-    """sb3-contrib gives a critic without an LSTM the actor's state."""
-    return (hidden * 2)[:2]
-
-
 def _owned(arrays: PyTree) -> PyTree:
     """Copies that a callback may change."""
     return jax.tree.map(np.array, arrays)
 
 
 def _like(model: PyTree, arrays: PyTree) -> PyTree:
-    return jax.tree.map(lambda old, new: new.astype(old.dtype).reshape(old.shape), model, arrays)
+    """Copies of `arrays` in the dtypes and shapes of `model`."""
+    if isinstance(model, dict):
+        return {key: _like(part, arrays[key]) for key, part in model.items()}
+    return arrays.astype(model.dtype).reshape(model.shape)
 
 
 def _widened(stored: np.ndarray, shown: np.ndarray) -> np.ndarray:
@@ -236,10 +279,20 @@ def _typed(space: Space, observation: PyTree) -> PyTree:
     return observation.astype(space.dtype)
 
 
-def _require_finite(history: Transition) -> None:
+def _require_finite(policy: Any, history: Transition, starts: np.ndarray) -> None:
     outputs = history.decision.values, history.decision.log_probs, history.final_values
-    if not all(np.isfinite(output).all() for output in outputs):
-        raise InvalidActionError(
-            "The policy gave NaN or infinite outputs, so its weights or observations are not "
-            "finite. Lower the learning rate, or check the game with zb.check."
-        )
+    if all(np.isfinite(output).all() for output in outputs):
+        return
+    if all(np.isfinite(as_array(weight)).all() for weight in policy.parameters()):
+        # JAX gives NaN for an index that torch refuses, so torch is asked.
+        index = int(np.isfinite(outputs).all(axis=(0, 2)).argmin())
+        step = jax.tree.map(operator.itemgetter(index), history)
+        found = {}
+        with contextlib.suppress(ValueError):  # a distribution's, for NaN
+            found = torch_step(policy, step, history.feedback.ended[index - 1] if index else starts)
+        if found and all(found[name].isfinite().all() for name in ("values", "log_probs")):
+            raise UntranslatableError("it gives NaN or infinity in JAX, and not in torch")
+    raise InvalidActionError(
+        "The policy gave NaN or infinite outputs, so its weights or observations are not "
+        "finite. Lower the learning rate, or check the game with zb.check."
+    )

@@ -6,8 +6,9 @@ SB3 numbers a rollout's samples by slot and then by step. Here they are rows by 
 import jax
 import numpy as np
 
-from zoo_bridge.fused.networks import HiddenState, Sequences
+from zoo_bridge.fused.networks import HiddenState
 from zoo_bridge.fused.update import Minibatch
+from zoo_bridge.policies.sb3.operations import Sequences
 
 
 def shuffled(steps: int, slots: int, size: int, epochs: int) -> Minibatch:

@@ -1,75 +1,61 @@
-"""An SB3 actor-critic policy in JAX. Its weights keep their names and shapes from torch."""
+"""An SB3 actor-critic policy in JAX, traced from the methods and batches that SB3 would use."""
 
 import dataclasses
+import functools
 import math
-import weakref
-from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from collections.abc import Hashable, Mapping
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import torch
 from gymnasium import Space
 from jax import Array
-from stable_baselines3.common.policies import ActorCriticPolicy
-from torch import Tensor, nn
+from sb3_contrib.common.recurrent.type_aliases import RNNStates
+from torch import Tensor
 
 from zoo_bridge.core.learnable import encode_observation, learnable_observation_space
 from zoo_bridge.core.node import PyTree
-from zoo_bridge.fused.distributions import Categorical, Gaussian
-from zoo_bridge.policies.sb3.architecture import Input, Interface, UntranslatableError, inputs_of
-from zoo_bridge.policies.sb3.graph import Graph
-from zoo_bridge.policies.sb3.live import check_distribution, check_unhooked, trace_extractors
-from zoo_bridge.policies.sb3.operations import linear, lstm_cell
-from zoo_bridge.policies.sb3.tracing import trace
-from zoo_bridge.policies.sb3.translation import FAMILIES
+from zoo_bridge.fused.policies import supplying
+from zoo_bridge.policies.sb3.architecture import Actions, input_name, inputs_of
+from zoo_bridge.policies.sb3.distributions import Categorical, Gaussian
+from zoo_bridge.policies.sb3.graph import Graph, UntranslatableError
+from zoo_bridge.policies.sb3.operations import Chance, LSTMState, Sequences
+from zoo_bridge.policies.sb3.stand_ins import (
+    DistributionStandIn,
+    LSTMStandIn,
+    in_jax,
+    observation_inputs,
+)
+from zoo_bridge.policies.sb3.tracing import Recorder, explaining_failures, trace
+from zoo_bridge.policies.torch_state import as_array
 
 Weights = Mapping[str, PyTree]
-# The hidden and the cell state of an LSTM, each `[layers, sequences, size]`.
-LSTMState = tuple[Array, Array]
-# The actor's and the critic's, or only the actor's where the critic has no LSTM of its own.
-HiddenState = tuple[LSTMState, ...]
-
-# The JAX version stands for these methods, so a policy that replaces one has none.
-_METHODS = (
-    *("forward", "evaluate_actions", "predict_values", "extract_features"),
-    *("_get_action_dist_from_latent", "_process_sequence"),
-)
-_LIBRARIES = ("torch.nn.", "stable_baselines3.", "sb3_contrib.", "zoo_bridge.")
-# The last fingerprint and translation of each policy and mode. Tracing takes as long as a rollout.
-_TRANSLATED: weakref.WeakKeyDictionary[nn.Module, dict[bool, Any]] = weakref.WeakKeyDictionary()
-
-
-class Sequences(NamedTuple):
-    """How a batch unrolls in time. Its rows are ordered by step, then by sequence."""
-
-    first: HiddenState
-    keep: Array  # [steps, sequences]: 0 where the state that arrives at a step is dropped
-    # A minibatch may start in mid-episode. There `splice` is 1, and the state is `spliced`.
-    splice: Array | None = None
-    spliced: HiddenState | None = None
+HiddenState = tuple[LSTMState, ...]  # the actor's and the critic's, or nothing
 
 
 class Outputs(NamedTuple):
     """What the networks give for a batch."""
 
-    actor: Array  # logits or means
+    actor: dict[str, Array]  # the parameters of the distribution
     values: Array
     hidden: HiddenState  # after the last step
-    written: dict[str, Array]  # running statistics that training has moved
+    written: dict[str, Array]  # buffers that training has moved
 
 
 @dataclasses.dataclass(frozen=True)
 class ActorCritic:
-    """Extractors, then any LSTMs, then the actor's and the critic's heads."""
+    """The policy's `forward` or `evaluate_actions`, for batches of one size.
 
-    inputs: tuple[Input, ...]
-    scale_images: bool
-    extractors: Graph
-    lstm_layers: int
-    critic_memory: Literal["own", "shared", "none"]
-    heads: Graph
+    Attributes:
+        noise_shape: Of the random numbers that one action takes.
+    """
+
+    graph: Graph
     distribution: Categorical | Gaussian
+    noise_shape: tuple[int, ...] = ()
 
     def __call__(
         self,
@@ -77,195 +63,157 @@ class ActorCritic:
         observation: PyTree,
         global_state: Array | None = None,
         sequences: Sequences | None = None,
-        key: Array | None = None,
+        chance: Chance | None = None,
     ) -> Outputs:
-        keys = (None, None) if key is None else jax.random.split(key)
-        batch = _preprocessed(self.inputs, observation, self.scale_images)
-        (actor, critic), written = self.extractors(weights, batch, keys[0])
-        hidden: HiddenState = ()
-        if sequences is not None:
-            actor, critic, hidden = self._remember(weights, actor, critic, sequences)
-        if global_state is not None:
-            critic = jnp.concatenate([critic, global_state], axis=1)
-        (outputs, values), also_written = self.heads(weights, [actor, critic], keys[1])
-        return Outputs(outputs, values[:, 0], hidden, written | also_written)
-
-    @property
-    def mixes_rows(self) -> bool:
-        return self.extractors.mixes_rows or self.heads.mixes_rows
-
-    @property
-    def uses_dropout(self) -> bool:
-        return any(call[0] == "dropout" for call in (*self.extractors.calls, *self.heads.calls))
-
-    @property
-    def running_statistics(self) -> list[str]:
-        """The weights that training moves without a gradient."""
-        return [name for name, _ in (*self.extractors.writes, *self.heads.writes)]
-
-    def _remember(
-        self, weights: Weights, actor: Array, critic: Array, sequences: Sequences
-    ) -> tuple[Array, Array, HiddenState]:
-        actor, state = self._unroll(weights, 0, actor, sequences)
-        if self.critic_memory == "own":
-            critic, its_state = self._unroll(weights, 1, critic, sequences)
-            return actor, critic, (state, its_state)
-        if self.critic_memory == "shared":
-            return actor, jax.lax.stop_gradient(actor), (state,)
-        return actor, linear(critic, weights["critic.weight"], weights["critic.bias"]), (state,)
-
-    def _unroll(
-        self, weights: Weights, which: int, x: Array, sequences: Sequences
-    ) -> tuple[Array, LSTMState]:
-        lasts = []
-        for layer in range(self.lstm_layers):
-            entry, recurrent, bias, second_bias = (weights[n] for n in _lstm_names(which, layer))
-            first, spliced = (
-                None if state is None else tuple(part[layer] for part in state[which])
-                for state in (sequences.first, sequences.spliced)
-            )
-            # The inputs' share of the gates needs no loop, so it is one large product.
-            gates = linear(x, entry, bias + second_bias).reshape(*sequences.keep.shape, -1)
-            last, x = _scan_lstm(recurrent, gates, sequences, first, spliced)
-            x = x.reshape(-1, x.shape[-1])
-            lasts.append(last)
-        return x, jax.tree.map(lambda *layers: jnp.stack(layers), *lasts)
-
-
-def _scan_lstm(
-    recurrent: Array, gates: Array, sequences: Sequences, first: Any, spliced: Any
-) -> tuple[LSTMState, Array]:
-    def step(state: LSTMState, at: tuple[Array, Array, Array | None]) -> tuple[LSTMState, Array]:
-        gates, keep, splice = at
-        hidden, cell = (keep[:, None] * part for part in state)
-        if splice is not None:
-            hidden, cell = (
-                hidden + splice[:, None] * spliced[0],
-                cell + splice[:, None] * spliced[1],
-            )
-        state = lstm_cell(gates + linear(hidden, recurrent), cell)
-        return state, state[0]
-
-    return jax.lax.scan(step, first, (gates, sequences.keep, sequences.splice))
-
-
-def translate(policy: ActorCriticPolicy) -> tuple[ActorCritic, dict[str, Tensor]]:
-    """`policy` in its present mode, and the tensors that it uses; else `UntranslatableError`."""
-    _check_methods(policy)
-    # What library modules do follows from their settings. A user's own may depend on anything.
-    fingerprint, known = _fingerprint(policy), _TRANSLATED.setdefault(policy, {})
-    if fingerprint is None or known.get(policy.training, [None])[0] != fingerprint:
-        known[policy.training] = fingerprint, _translated(policy)
-    return known[policy.training][1]
-
-
-def _fingerprint(policy: nn.Module) -> list[object] | None:
-    """Each module's class, settings and tensors; None unless all are torch's, SB3's or ours."""
-    fingerprint: list[object] = []
-    for name, module in policy.named_modules(remove_duplicate=False):
-        kind, attributes = type(module), vars(module)
-        if not kind.__module__.startswith(_LIBRARIES) or "forward" in attributes:
-            return None
-        settings = [
-            item for item in attributes.items() if isinstance(item[1], int | float | str | tuple)
-        ]
-        tensors = [*map(id, module._parameters.values()), *map(id, module._buffers.values())]
-        fingerprint.append((name, kind, settings, tensors))
-    return fingerprint
-
-
-def _translated(policy: ActorCriticPolicy) -> tuple[ActorCritic, dict[str, Tensor]]:
-    interface = Interface.of(policy)
-    actor, critic = policy.pi_features_extractor, policy.vf_features_extractor
-    extractors, tensors = trace_extractors(policy, [actor, critic], interface.inputs)
-    layers, critic_memory, names = _recurrent_parts(policy)
-    width = getattr(policy, "lstm_output_dim", policy.features_dim)
-
-    def outputs(actor: Tensor, critic: Tensor) -> tuple[Tensor, Tensor]:
-        mlp = policy.mlp_extractor
-        return policy.action_net(mlp.forward_actor(actor)), policy.value_net(
-            mlp.forward_critic(critic)
+        arrays = observation if isinstance(observation, Mapping) else {None: observation}
+        inputs = {input_name(key): array for key, array in arrays.items()}
+        inputs["global_state"] = global_state
+        for which in range(2 if sequences else 0):
+            first, keep, splice, spliced = sequences  # type: ignore[misc]
+            own = Sequences(first[which], keep, splice, spliced and spliced[which])
+            inputs[f"memory.{which}"] = own
+        outputs, written = self.graph(weights, inputs, chance)
+        hidden = tuple(
+            (outputs.pop(f"hidden.{which}"), outputs.pop(f"cell.{which}"))
+            for which in range(2 if "hidden.0" in outputs else 0)
         )
+        values = outputs.pop("values").ravel()
+        return Outputs(outputs, values, hidden, written)
 
-    shapes = [(width,), (width + getattr(policy, "state_dim", 0),)]
-    heads, more = trace(outputs, policy, shapes, constants="heads")
-    distribution: Categorical | Gaussian
-    if choices := interface.actions.choices:
-        distribution = Categorical(
-            choices, type(policy.action_dist).__name__ == "BernoulliDistribution"
+
+_RUNNABLE: dict[Hashable, ActorCritic] = {}
+
+
+class Batch(NamedTuple):
+    """An example of what SB3 would pass to the policy.
+
+    Attributes:
+        sequences: How many an LSTM runs side by side.
+        state_size: Of the global state and the agent's id, for a centralized critic.
+    """
+
+    observations: PyTree
+    masked: bool
+    sequences: int
+    state_size: int
+
+    @property
+    def rows(self) -> int:
+        return len(jax.tree.leaves(self.observations)[0])
+
+    @property
+    def form(self) -> "Batch":
+        """Hashable, with shapes and dtypes for the arrays."""
+        leaves = jax.tree.leaves_with_path(self.observations)
+        return self._replace(observations=tuple((key, x.shape, x.dtype) for key, x in leaves))
+
+
+def translate(policy: Any, batch: Batch, acting: bool) -> tuple[ActorCritic, dict[str, Tensor]]:
+    """The policy as it acts or learns, and the tensors that it uses; else `UntranslatableError`."""
+    actions = Actions.of(policy.action_space)
+    distribution = in_jax(policy.action_dist, actions)
+    function = functools.partial(_recorded, batch, actions, acting)
+    graph, tensors = trace(policy, function, (acting, batch.form))
+    if acting and graph.is_random:
+        raise UntranslatableError("its network draws random numbers outside training")
+    if acting and graph.writes:
+        raise UntranslatableError(f"it changes {graph.writes[0][0]} outside training")
+    network = ActorCritic(graph, distribution)
+    key = network, batch.form, *(tensor.shape for tensor in tensors.values())
+    if key not in _RUNNABLE:
+        _RUNNABLE[key] = _tried(network, policy, tensors, batch)
+    return _RUNNABLE[key], tensors
+
+
+def _recorded(
+    batch: Batch, actions: Actions, acting: bool, twin: Any, recorder: Recorder
+) -> dict[str, Tensor]:
+    stand_in = DistributionStandIn(twin.action_dist, recorder, actions)
+    arguments = [observation_inputs(recorder, batch.observations)]
+    states, options = None, {}
+    if batch.state_size:
+        states = recorder.input("global_state", torch.zeros(batch.rows, batch.state_size))
+    if not acting:
+        shape = (len(actions.choices or actions.low),) if actions.shape else ()
+        arguments.append(recorder.input("actions", torch.zeros(batch.rows, *shape)))
+    if batch.masked and not batch.sequences:
+        legal = torch.ones(batch.rows, sum(actions.choices), dtype=torch.bool)
+        options["action_masks"] = recorder.input("masks", legal)
+    method = twin if acting else twin.evaluate_actions
+    with supplying(twin, global_states=states):
+        if batch.sequences:
+            with LSTMStandIn(twin, recorder, batch.rows, batch.sequences) as lstm:
+                results = method(*arguments, RNNStates(*lstm.states), lstm.starts)
+        else:
+            results = method(*arguments, **options)
+    given = stand_in.given
+    if acting:
+        action, values, log_prob, *memory = results
+        unchanged = stand_in.gave("sample", action) and stand_in.gave(
+            "sample", given.get("log_prob")
         )
     else:
-        distribution = Gaussian(len(interface.actions.low))
-        names.append("log_std")
-    network = ActorCritic(
-        interface.inputs,
-        policy.normalize_images,
-        extractors,
-        layers,
-        critic_memory,
-        heads,
-        distribution,
-    )
-    return network, tensors | more | {name: policy.get_parameter(name) for name in names}
+        (values, log_prob, entropy), memory = results, []
+        evaluated = recorder.same_value(given.get("log_prob"), arguments[1])
+        unchanged = evaluated and stand_in.gave("entropy", entropy)
+    if options:
+        unchanged &= recorder.same_value(given.get("apply_masking"), options["action_masks"])
+    elif given.get("apply_masking") is not None:
+        unchanged = False
+    if not (unchanged and stand_in.gave("log_prob", log_prob)):
+        name = "forward" if acting else "evaluate_actions"
+        raise UntranslatableError(f"its `{name}` changes what its distribution takes or gives")
+    outputs = {**stand_in.outputs, "values": values}
+    for which, (hidden, cell) in enumerate(*memory or [()]):
+        outputs |= {f"hidden.{which}": hidden, f"cell.{which}": cell}
+    return outputs
+
+
+def _tried(
+    network: ActorCritic, policy: Any, tensors: dict[str, Tensor], batch: Batch
+) -> ActorCritic:
+    """Traces it in JAX, so that a setting which JAX lacks is found before a rollout is."""
+    sequences = None
+    if batch.sequences:
+        shape = policy.lstm_actor.num_layers, batch.sequences, policy.lstm_actor.hidden_size
+        keep = np.ones((batch.rows // batch.sequences, batch.sequences), np.float32)
+        sequences = Sequences(((np.zeros(shape, np.float32),) * 2,) * 2, keep)
+    states = jax.ShapeDtypeStruct((batch.rows, batch.state_size), np.float32)
+    with explaining_failures():
+        outputs = jax.eval_shape(
+            lambda *arguments: network(*arguments, Chance(jax.random.key(0))).actor,
+            *(weights_of(tensors), batch.observations, states, sequences),
+        )
+    if isinstance(network.distribution, Categorical):
+        return dataclasses.replace(network, noise_shape=(len(network.distribution.choices),))
+    shape = outputs["noise_std"].shape if "latent" in outputs else outputs["mean"].shape[1:]
+    return dataclasses.replace(network, noise_shape=shape)
+
+
+def weights_of(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
+    return {name: as_array(tensor, in_32_bits=True) for name, tensor in tensors.items()}
 
 
 def critic_input(space: Space, global_states: PyTree) -> Array:
-    """A batch of global states as flat rows of floats."""
+    """A batch of global states as flat rows of floats, prepared as SB3 prepares an observation."""
     count = len(jax.tree.leaves(global_states)[0])
-    encoded = encode_observation(space, global_states, (count,))
-    arrays = _preprocessed(
-        inputs_of(learnable_observation_space(space)), encoded, scale_images=True
-    )
-    return jnp.hstack([array.reshape(count, -1) for array in arrays])
+    encoded, columns = encode_observation(space, global_states, (count,)), []
+    for part in inputs_of(learnable_observation_space(space)):
+        rows = part.taken_from(encoded).reshape(count, -1)
+        if part.choices:
+            codes = zip(rows.T, part.choices, strict=True)
+            columns += [jax.nn.one_hot(*code, dtype=jnp.float32) for code in codes]
+        else:
+            columns.append(rows.astype(jnp.float32) / 255 if part.image else rows)
+    return jnp.concatenate(columns, axis=1, dtype=jnp.float32)
 
 
 def critic_input_size(space: Space) -> int:
     parts = inputs_of(learnable_observation_space(space))
-    return sum(math.prod(part.preprocessed_shape) for part in parts)
+    return sum(sum(part.choices) or math.prod(part.shape) for part in parts)
 
 
-def with_agent_ids(states: Array, agent: Array, agents: int) -> Array:
+def with_agent_ids(states: Array, agent: Array, agents: int, xp: ModuleType = jnp) -> Array:
     """Global states `[N, D]` with one-hot agent ids appended, `[N, D + agents]`."""
-    return jnp.concatenate([states, jax.nn.one_hot(agent, agents, dtype=np.float32)], axis=1)
-
-
-def _preprocessed(parts: tuple[Input, ...], batch: PyTree, scale_images: bool) -> list[Array]:
-    return [part.preprocessed(part.taken_from(batch), scale_images) for part in parts]
-
-
-def _check_methods(policy: ActorCriticPolicy) -> None:
-    if getattr(policy, "use_sde", False):
-        raise UntranslatableError("gSDE keeps its noise in torch")
-    check_distribution(policy)
-    for name, module in policy.named_modules():
-        check_unhooked(name, module)
-    for name in _METHODS:
-        method = getattr(policy, name, None)
-        if method is not None and getattr(method, "__module__", None) not in FAMILIES:
-            raise UntranslatableError(f"{type(policy).__name__} has a `{name}` of its own")
-
-
-def _lstm_names(which: int, layer: int) -> list[str]:
-    lstm = ("lstm_actor", "lstm_critic")[which]
-    return [f"{lstm}.{name}_l{layer}" for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")]
-
-
-def _recurrent_parts(
-    policy: ActorCriticPolicy,
-) -> tuple[int, Literal["own", "shared", "none"], list[str]]:
-    """The number of LSTM layers, the critic's kind of memory, and the names of their weights."""
-    found = (getattr(policy, name, None) for name in ("lstm_actor", "lstm_critic"))
-    lstms = [lstm for lstm in found if lstm is not None]
-    if not lstms:
-        return 0, "none", []
-    for lstm in lstms:
-        plain = type(lstm) is nn.LSTM and lstm.bias and not (lstm.dropout and lstm.num_layers > 1)
-        if not plain or lstm.bidirectional or lstm.proj_size or lstm.batch_first:
-            raise UntranslatableError(f"its {lstm} has settings of its own")
-    layers = lstms[0].num_layers
-    names = [n for i in range(len(lstms)) for layer in range(layers) for n in _lstm_names(i, layer)]
-    if len(lstms) == 2:
-        return layers, "own", names
-    if policy.shared_lstm:
-        return layers, "shared", names
-    return layers, "none", [*names, "critic.weight", "critic.bias"]
+    ids = agent[:, None] == np.arange(agents)
+    return xp.concatenate([states, ids.astype(np.float32)], axis=1)

@@ -5,25 +5,28 @@ Saved models name these classes, so they stay in this module.
 
 import contextlib
 import inspect
-import warnings
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
-from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
+from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, MlpExtractor
+from torch import Tensor
 
 from zoo_bridge.core.errors import IncompatibleError, UnsupportedError
 from zoo_bridge.core.masks import component_sizes
-from zoo_bridge.fused.distributions import MASKED_LOGIT
-from zoo_bridge.policies.sb3.translation import FAMILIES
+from zoo_bridge.policies.sb3.distributions import MASKED_LOGIT
+from zoo_bridge.policies.sb3.training import is_from_a_library
 
 
 class _GlobalCritic:
     """The value network takes `state_dim` more inputs: the global state and the agent's id."""
+
+    _supplied = False
 
     def __init__(self, *args: Any, state_dim: int, **kwargs: Any) -> None:
         self.state_dim = state_dim
@@ -39,17 +42,38 @@ class _GlobalCritic:
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return {**super()._get_constructor_parameters(), "state_dim": self.state_dim}  # type: ignore[misc]
 
-    def forward(self, *args: object, **kwargs: object) -> NoReturn:
-        raise UnsupportedError(
-            "This policy's critic needs the game's global state, which SB3 does not pass. Train "
-            "it with the algorithm from zoo_bridge.fused that made it; `predict` works anywhere."
-        )
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._with_state().forward(*args, **kwargs)
 
-    evaluate_actions = predict_values = forward
+    def evaluate_actions(self, *args: Any, **kwargs: Any) -> Any:
+        return self._with_state().evaluate_actions(*args, **kwargs)
+
+    def predict_values(self, *args: Any, **kwargs: Any) -> Any:
+        return self._with_state().predict_values(*args, **kwargs)
+
+    def _with_state(self) -> Any:
+        if not self._supplied:
+            raise UnsupportedError(
+                "This policy's critic needs the game's global state, which SB3 does not pass. "
+                "Train it with the algorithm from zoo_bridge.fused that made it; `predict` works "
+                "anywhere."
+            )
+        return super()
 
 
 class MaskableRecurrentPolicy(RecurrentActorCriticPolicy):
-    """sb3-contrib's LSTM policy, whose `predict` also takes action masks."""
+    """sb3-contrib's LSTM policy, whose `predict` also takes action masks.
+
+    Attributes:
+        needs_masks: It learns with action masks, and so refuses to play without them.
+    """
+
+    needs_masks = True
+    _supplied = False
+
+    def __init__(self, *args: Any, needs_masks: bool | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.needs_masks = self.needs_masks if needs_masks is None else needs_masks
 
     def make_features_extractor(self) -> BaseFeaturesExtractor:
         extractor = super().make_features_extractor()
@@ -65,15 +89,16 @@ class MaskableRecurrentPolicy(RecurrentActorCriticPolicy):
         deterministic: bool = False,
         action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        with masking(self, action_masks):
+        require_masks(self.needs_masks and not self._supplied, action_masks)
+        with supplying(self, action_masks):
             return super().predict(observation, state, episode_start, deterministic)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        warnings.warn(
-            "This policy learned with action masks, which sb3-contrib's RecurrentPPO ignores. "
-            "Train it with zoo_bridge.fused.FusedRecurrentPPO to keep them.",
-            stacklevel=2,
-        )
+        if self.needs_masks and not self._supplied:
+            raise UnsupportedError(
+                "This policy learned with action masks, which sb3-contrib's RecurrentPPO would "
+                "ignore. Train it with zoo_bridge.fused.FusedRecurrentPPO."
+            )
         return super().forward(*args, **kwargs)
 
 
@@ -88,13 +113,27 @@ class MaskableGlobalCriticPolicy(_GlobalCritic, MaskableActorCriticPolicy):  # t
 class RecurrentGlobalCriticPolicy(_GlobalCritic, MaskableRecurrentPolicy):  # type: ignore[misc]
     """For `FusedRecurrentPPO`."""
 
+    needs_masks = False
+
+
+def require_masks(needed: bool, action_masks: np.ndarray | None) -> None:
+    if needed and action_masks is None:
+        raise IncompatibleError(
+            "This model learns with action masks, and without them it would choose illegal "
+            "actions. Pass predict(..., action_masks=env.action_masks()). To score it, use "
+            "evaluate_policy or MaskableEvalCallback from sb3_contrib.common.maskable, or "
+            "zoo_bridge.selfplay.evaluate."
+        )
+
 
 @contextlib.contextmanager
-def masking(policy: BasePolicy, action_masks: np.ndarray | None) -> Iterator[None]:
-    """A block in which the policy gives no chance to the actions that the masks rule out."""
+def supplying(
+    policy: Any, action_masks: ArrayLike | None = None, global_states: Tensor | None = None
+) -> Iterator[None]:
+    """A block in which the policy has what SB3's methods cannot pass to it."""
 
-    def masked(layer: torch.nn.Module, inputs: object, logits: torch.Tensor) -> torch.Tensor:
-        legal = torch.as_tensor(np.array(action_masks, bool), device=logits.device)
+    def masked(layer: torch.nn.Module, inputs: object, logits: Tensor) -> Tensor:
+        legal = torch.as_tensor(np.asarray(action_masks).astype(bool), device=logits.device)
         if not component_sizes(policy.action_space) or legal.numel() != logits.numel():
             raise IncompatibleError(
                 f"Action masks of shape {tuple(legal.shape)} do not fit {len(logits)} observations "
@@ -102,9 +141,17 @@ def masking(policy: BasePolicy, action_masks: np.ndarray | None) -> Iterator[Non
             )
         return logits.where(legal.reshape(logits.shape), MASKED_LOGIT)
 
-    with contextlib.ExitStack() as hooks:
+    def widened(layer: torch.nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        return torch.cat([*inputs, global_states], dim=1)  # type: ignore[list-item]
+
+    with contextlib.ExitStack() as undo:
         if action_masks is not None:
-            hooks.enter_context(policy.get_submodule("action_net").register_forward_hook(masked))
+            undo.enter_context(policy.action_net.register_forward_hook(masked))
+        if global_states is not None:
+            undo.enter_context(policy.mlp_extractor.value_net.register_forward_pre_hook(widened))
+        if "_supplied" not in vars(policy):
+            vars(policy)["_supplied"] = True
+            undo.callback(vars(policy).pop, "_supplied")
         yield
 
 
@@ -125,7 +172,7 @@ def extended(
         return kind, options
     if issubclass(kind, ours):
         return kind, options
-    if kind.__module__ not in FAMILIES:
+    if not is_from_a_library(kind):
         raise UnsupportedError(
             f"{kind.__name__} is not one of SB3's policies, so it cannot be given a global critic "
             f"or action masks. Derive it from {ours.__module__}.{ours.__name__}."

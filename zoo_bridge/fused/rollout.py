@@ -8,18 +8,19 @@ from gymnasium import Space
 from gymnasium.spaces import Box
 from jax import Array
 
+from zoo_bridge.core.batching import select
 from zoo_bridge.core.masks import blanket_mask
-from zoo_bridge.core.node import Node, PyTree
+from zoo_bridge.core.node import ArrayT, Node, PyTree
 from zoo_bridge.fused.networks import (
     ActorCritic,
     HiddenState,
     Outputs,
-    Sequences,
     Weights,
     critic_input,
     with_agent_ids,
 )
 from zoo_bridge.fused.vec_wrappers import ObservationPipeline
+from zoo_bridge.policies.sb3.operations import Sequences
 from zoo_bridge.runner.batch import StepOutput
 from zoo_bridge.runner.views import Feedback, ObservationBatch, Values
 
@@ -32,6 +33,7 @@ class ActorState(NamedTuple):
     starts: Values  # bool: this is an episode's first step
     hidden: HiddenState
     pipeline: ObservationPipeline
+    exploration: Values = None  # gSDE's noise, for each stretch of steps that keeps one
 
 
 class ActorOutput(NamedTuple):
@@ -47,13 +49,13 @@ class ActorOutput(NamedTuple):
 class Transition(NamedTuple):
     """One step of all slots. A rollout gives them stacked."""
 
-    observation: PyTree  # None if there is an `output`, from which the host makes it
+    observation: PyTree  # that the action was chosen on
     global_state: Values
     hidden: HiddenState
     decision: ActorOutput
     feedback: Feedback
     final_values: Values  # of the last observation where an episode was truncated, else 0
-    output: StepOutput | None
+    output: StepOutput | None  # without its observation, if that is the next step's
 
 
 class RolloutEnd(NamedTuple):
@@ -69,10 +71,22 @@ class RolloutOptions(NamedTuple):
 
     steps: int
     action_space: Space
+    rescale: bool  # actions in [-1, 1] are mapped onto their bounds
+    noise_steps: int  # under gSDE, for how many steps its noise stays; else 0
     masked: bool
     state_space: Space | None  # for a global critic
     agents: int
     keeps_outputs: bool
+
+
+def played(options: RolloutOptions, actions: ArrayT) -> ArrayT:
+    """The actions that the games get for those that the policy drew."""
+    space = options.action_space
+    if not isinstance(space, Box):
+        return actions
+    if options.rescale:
+        actions = space.low + 0.5 * (actions + 1) * (space.high - space.low)
+    return actions.clip(space.low, space.high)
 
 
 class Actor(Node):
@@ -98,9 +112,12 @@ class Actor(Node):
             observation=observation, global_state=self._flat(global_state)
         )
         key = jax.random.wrap_key_data(self.seed, impl="threefry2x32")
-        return position, self.network.distribution.noise(
-            key, (self.options.steps, len(observed.active))
-        )
+        steps, stretch = self.options.steps, self.options.noise_steps
+        shape = -(-steps // (stretch or 1)), len(observed.active), *self.network.noise_shape
+        noise = self.network.distribution.noise(key, shape)
+        if not stretch:
+            return position, noise
+        return position._replace(exploration=noise), jnp.arange(steps) // stretch
 
     def act(
         self, position: ActorState, observed: ObservationBatch, noise: Array
@@ -110,12 +127,11 @@ class Actor(Node):
         if self.options.masked and mask is None:
             mask = blanket_mask(space, observed.active)
         outputs = self._outputs(position)
-        parameters = outputs.actor, self.weights.get("log_std"), mask
-        drawn = distribution.sample(*parameters, noise)
-        log_probs, _ = distribution.evaluate(*parameters, drawn)
-        actions = drawn.reshape(-1, *space.shape or ())
-        if isinstance(space, Box):
-            actions = actions.clip(space.low, space.high)
+        if position.exploration is not None:
+            noise = position.exploration[noise]
+        drawn = distribution.sample(outputs.actor, mask, noise)
+        log_probs, _ = distribution.evaluate(outputs.actor, mask, drawn)
+        actions = played(self.options, drawn.reshape(-1, *space.shape or ()))
         decision = ActorOutput(drawn, outputs.values, log_probs, mask, observed.active)
         return actions, (decision, outputs.hidden)
 
@@ -127,26 +143,31 @@ class Actor(Node):
         pipeline, observation, last = before.pipeline.step(
             observed.observation, final.observation, feedback.ended
         )
-        after = ActorState(observation, self._of_copies(observed), feedback.ended, hidden, pipeline)
+        states = self._of_copies(observed)
+        after = ActorState(
+            observation, states, feedback.ended, hidden, pipeline, before.exploration
+        )
 
         def final_values() -> Array:
-            at_end = ActorState(
-                last, self._of_copies(final), jnp.zeros_like(after.starts), hidden, pipeline
-            )
+            # The network need not take the last observation of an episode that terminated.
+            seen = select(feedback.truncated, last, observation)
+            starts = jnp.zeros_like(after.starts)
+            at_end = ActorState(seen, self._of_copies(final), starts, hidden, pipeline)
             return jnp.where(feedback.truncated, self._outputs(at_end).values, 0)
 
         bootstrap = jax.lax.cond(
             feedback.truncated.any(), final_values, lambda: jnp.zeros_like(decision.values)
         )
-        kept = self.options.keeps_outputs
+        if not pipeline.transforms:
+            output = output._replace(observed=observed._replace(observation=None))
         return after, Transition(
-            observation=None if kept else before.observation,
+            observation=before.observation,
             global_state=before.global_state,
             hidden=before.hidden,
             decision=decision,
             feedback=feedback,
             final_values=bootstrap,
-            output=output if kept else None,
+            output=output if self.options.keeps_outputs else None,
         )
 
     def finish(self, position: ActorState) -> RolloutEnd:

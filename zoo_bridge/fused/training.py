@@ -1,6 +1,8 @@
 """One update: from SB3's buffer and optimizer to the compiled loop, and back."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,10 +14,11 @@ from stable_baselines3.common.utils import explained_variance
 
 from zoo_bridge.core.errors import ZooBridgeError
 from zoo_bridge.core.node import PyTree
+from zoo_bridge.fused.checks import TorchUpdate
 from zoo_bridge.fused.collecting import HIDDEN_STATES
 from zoo_bridge.fused.minibatches import in_sequence, shuffled
-from zoo_bridge.fused.networks import ActorCritic
-from zoo_bridge.fused.optimizer import Adam, overwrite
+from zoo_bridge.fused.networks import Batch, translate, weights_of
+from zoo_bridge.fused.optimizer import Adam, check_optimizer, overwrite
 from zoo_bridge.fused.update import (
     Coefficients,
     Losses,
@@ -24,7 +27,7 @@ from zoo_bridge.fused.update import (
     UpdateState,
     compiled_update,
 )
-from zoo_bridge.policies.torch_state import as_array
+from zoo_bridge.policies.sb3.graph import UntranslatableError
 from zoo_bridge.runner.placement import Placement
 
 _SMALL_MINIBATCH = 2**27  # rows times weights, up to which one thread is fastest
@@ -34,74 +37,118 @@ class DivergedError(ZooBridgeError, FloatingPointError):
     """A loss or a gradient is NaN or infinite. The weights are as they were before that step."""
 
 
-def minibatch_size(model: PPO) -> int:
-    total = model.rollout_buffer.buffer_size * model.rollout_buffer.n_envs
-    return min(model.batch_size or total, total)
+def update(model: Any, placement: Placement, torch_train: Callable[[Any], None]) -> None:
+    """Do what SB3's `train`, which is `torch_train`, does to `model`.
+
+    Raises:
+        UntranslatableError: JAX would do something else. Nothing is changed.
+        DivergedError: A loss is not finite. The weights and the optimizer are not changed.
+    """
+    check_optimizer(model.policy)
+    generator = np.random.get_state()
+    try:
+        _update(model, placement, torch_train, generator)
+    except UntranslatableError:
+        np.random.set_state(generator)  # so that SB3 draws the minibatches that it would have
+        raise
 
 
-def update(
-    model: PPO, network: ActorCritic, tensors: dict[str, torch.Tensor], placement: Placement
+def _update(
+    model: Any, placement: Placement, torch_train: Callable[[Any], None], generator: Any
 ) -> None:
-    """Do what SB3's `train` does to `model`. If a loss is not finite, raise and change nothing."""
-    optimizer = model.policy.optimizer
+    policy, optimizer = model.policy, model.policy.optimizer
+    samples, states = _samples(model), _as_rows(model._extras.global_states)
+    minibatches, per_epoch = _minibatches(model, model.n_epochs)
+    batch = Batch(
+        observations=jax.tree.map(lambda rows: rows[minibatches.rows[0]], samples.observations),
+        masked=samples.action_masks is not None,
+        sequences=minibatches.sequences.keep.shape[-1] if minibatches.sequences else 0,
+        state_size=getattr(policy, "state_dim", 0),
+    )
+    network, tensors = translate(policy, batch, acting=False)
     model._update_learning_rate(optimizer)
-    remaining = model._current_progress_remaining
-    coefficients = Coefficients(
-        clip_range=model.clip_range(remaining),  # type: ignore[operator]
-        clip_range_vf=model.clip_range_vf and model.clip_range_vf(remaining),  # type: ignore[operator]
-        ent_coef=model.ent_coef,
-        vf_coef=model.vf_coef,
-        max_grad_norm=model.max_grad_norm,
-        target_kl=math.inf if model.target_kl is None else model.target_kl,
-    )
-    adam = Adam(optimizer, tensors)
-    trained = adam.weights()
-    generator = None if model.target_kl is None else np.random.get_state()
-    minibatches = _minibatches(model, network, model.n_epochs)
-    products = minibatch_size(model) * sum(map(np.size, trained.values()))
-    progress: UpdateState = compiled_update(placement.shared, products <= _SMALL_MINIBATCH)(
-        network,
-        bool(model.normalize_advantage),
-        placement.split if placement.sharded else None,
-        adam,
-        {
-            name: as_array(tensor, in_32_bits=True)
-            for name, tensor in tensors.items()
-            if name not in trained
-        },
-        _samples(model),
-        _rows(model.rollout_buffer, "global_states"),
-        minibatches,
-        jax.tree.map(np.float32, coefficients),
-        np.uint32(torch.randint(2**32, ()).item() if network.uses_dropout else 0),
-    )
-    progress = jax.tree.map(np.asarray, progress)
+    coefficients = _coefficients(model)
+    products = batch.rows * sum(one.numel() for one in tensors.values() if one.requires_grad)
+    compiled = compiled_update(placement.shared, products <= _SMALL_MINIBATCH)
+
+    def run(trained: frozenset[str], *inputs: Any, seed: int = 0, only: int = -1) -> UpdateState:
+        samples, minibatches, coefficients = inputs
+        state = compiled(
+            network,
+            bool(model.normalize_advantage),
+            placement.split if placement.sharded else None,
+            Adam(optimizer, {name: one for name, one in tensors.items() if name in trained}),
+            weights_of({name: one for name, one in tensors.items() if name not in trained}),
+            *(samples, states, minibatches, jax.tree.map(np.float32, coefficients)),
+            *(np.uint32(seed), np.int32(only)),
+        )
+        return jax.tree.map(np.asarray, state)
+
+    def check() -> frozenset[str]:
+        """The parameters that get a gradient. A padded last minibatch is compared too."""
+        inputs = _as_sb3_has_them(samples, minibatches, coefficients)
+        short = minibatches.real is not None and not batch.sequences
+        for index in sorted({0, (per_epoch - 1) * short}):
+            one = jax.tree.map(lambda column: column[index], inputs[1])  # noqa: B023
+            expected = TorchUpdate(model, torch_train, coefficients, inputs[0], states, one)
+            step = run(frozenset(expected.gradients), *inputs, only=index)
+            if not expected.finite:
+                _require_finite(step, model)
+            expected.require_same(step)
+        return frozenset(expected.gradients)
+
+    optimized = [id(one) for group in optimizer.param_groups for one in group["params"]]
+    learning = [(id(one), one.requires_grad) for one in policy.parameters()]
+    trained = model._verified((network, batch.form, per_epoch, *optimized, *learning), check)
+    seed = int(torch.randint(2**32, ())) if network.graph.is_random else 0
+    progress = run(trained, samples, minibatches, coefficients, seed=seed)
     _require_finite(progress, model)
 
-    progress.adam.write_to(optimizer, tensors)
-    for name in network.running_statistics:
+    if progress.seen > progress.past_target_kl:  # it has taken a step
+        optimizer.zero_grad()
+        progress.adam.write_to(optimizer, tensors)
+    for name, _ in network.graph.writes:
         overwrite(tensors[name], progress.others[name])
-    per_epoch = len(minibatches.rows) // model.n_epochs
     epochs = -(-int(progress.seen) // per_epoch)
     model._n_updates += epochs
     losses = Losses(*progress.losses[: progress.seen].T)
-    if generator is not None and progress.past_target_kl:
+    if progress.past_target_kl:
         # SB3 draws no minibatches for the epochs that it leaves out.
         np.random.set_state(generator)
-        _minibatches(model, network, epochs)
+        _minibatches(model, epochs)
         if model.verbose >= 1:
             print(f"Stopping early in epoch {epochs - 1}, at a KL of {losses.approx_kl[-1]:.2f}.")
     _log(model, losses, coefficients, last_epoch=slice((epochs - 1) * per_epoch, None))
 
 
+def _coefficients(model: Any) -> Coefficients:
+    remaining = model._current_progress_remaining
+    return Coefficients(
+        clip_range=model.clip_range(remaining),
+        clip_range_vf=model.clip_range_vf and model.clip_range_vf(remaining),
+        ent_coef=model.ent_coef,
+        vf_coef=model.vf_coef,
+        max_grad_norm=model.max_grad_norm,
+        target_kl=math.inf if model.target_kl is None else model.target_kl,
+    )
+
+
+def _as_sb3_has_them(
+    samples: Samples, minibatches: Minibatch, coefficients: Coefficients
+) -> tuple[Samples, Minibatch, Coefficients]:
+    """Inputs of the same shapes, without what SB3's loss lacks, and with no early stop."""
+    if samples.active is not None:
+        samples = samples._replace(active=np.ones_like(samples.active))
+    if (sequences := minibatches.sequences) is not None:
+        unspliced = sequences._replace(splice=np.zeros_like(sequences.splice))
+        minibatches = minibatches._replace(sequences=unspliced)
+    return samples, minibatches, coefficients._replace(target_kl=math.inf)
+
+
 def _by_step(buffer: RolloutBuffer, name: str) -> PyTree:
     """A buffer's array as `[steps, slots, ...]`, also after user code has drawn from it."""
     arrays = getattr(buffer, name, None)
-    # `buffer.get` flattens the arrays that it knows.
-    ours = name in ("active", "global_states") or (
-        name == "action_masks" and not hasattr(buffer, "mask_dims")
-    )
-    if ours or not buffer.generator_ready:
+    if not buffer.generator_ready:
         return arrays
 
     def unflatten(array: np.ndarray) -> np.ndarray:
@@ -110,35 +157,40 @@ def _by_step(buffer: RolloutBuffer, name: str) -> PyTree:
     return jax.tree.map(unflatten, arrays)
 
 
-def _rows(buffer: RolloutBuffer, name: str) -> PyTree:
-    return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), _by_step(buffer, name))
+def _as_rows(arrays: PyTree) -> PyTree:
+    return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), arrays)
 
 
-def _samples(model: PPO) -> Samples:
-    buffer = model.rollout_buffer
+def _samples(model: Any) -> Samples:
+    def rows(name: str) -> PyTree:
+        return _as_rows(_by_step(model.rollout_buffer, name))
+
     figures = ("values", "log_probs", "advantages", "returns")
-    masks = _rows(buffer, "action_masks")
+    masks = _as_rows(model._extras.action_masks)
+    masks = rows("action_masks") if masks is None else masks
     return Samples(
-        observations=_rows(buffer, "observations"),
-        actions=_rows(buffer, "actions").astype(np.float32),
-        **{name: _rows(buffer, name).astype(np.float32, copy=False).ravel() for name in figures},
+        observations=rows("observations"),
+        actions=rows("actions").astype(np.float32),
+        **{name: rows(name).astype(np.float32, copy=False).ravel() for name in figures},
         action_masks=None if masks is None else masks.astype(bool),
-        active=_rows(buffer, "active") if model.ignore_inactive else None,  # type: ignore[attr-defined]
+        active=_as_rows(model._extras.active) if model.ignore_inactive else None,
     )
 
 
-def _minibatches(model: PPO, network: ActorCritic, epochs: int) -> Minibatch:
-    buffer, size = model.rollout_buffer, minibatch_size(model)
-    if not network.lstm_layers:
-        return shuffled(buffer.buffer_size, buffer.n_envs, size, epochs)
+def _minibatches(model: Any, epochs: int) -> tuple[Minibatch, int]:
+    """Those of all epochs, and how many each has."""
+    buffer = model.rollout_buffer
+    total = buffer.buffer_size * buffer.n_envs
+    size = min(model.batch_size or total, total)
+    if not hasattr(model.policy, "lstm_actor"):
+        return shuffled(buffer.buffer_size, buffer.n_envs, size, epochs), -(-total // size)
 
     def states(name: str) -> np.ndarray:
         array = _by_step(buffer, name)
         return array.swapaxes(1, 2) if buffer.generator_ready else array
 
     starts = _by_step(buffer, "episode_starts").reshape(buffer.buffer_size, -1).astype(bool)
-    names = HIDDEN_STATES[: 2 if network.critic_memory == "own" else 1]
-    return in_sequence(starts, jax.tree.map(states, names), size, epochs)
+    return in_sequence(starts, jax.tree.map(states, HIDDEN_STATES), size, epochs), -(-total // size)
 
 
 def _require_finite(progress: UpdateState, model: PPO) -> None:

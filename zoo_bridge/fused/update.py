@@ -11,8 +11,9 @@ from jax.sharding import Sharding
 
 from zoo_bridge._compat import WIDE_VECTORS
 from zoo_bridge.core.node import PyTree
-from zoo_bridge.fused.networks import ActorCritic, Sequences, Weights, with_agent_ids
+from zoo_bridge.fused.networks import ActorCritic, Weights, with_agent_ids
 from zoo_bridge.fused.optimizer import Adam
+from zoo_bridge.policies.sb3.operations import Chance, Sequences
 from zoo_bridge.runner.views import Values
 from zoo_bridge.tuning import ONE_THREAD, tuned_jit
 
@@ -138,11 +139,12 @@ def _update(
     minibatches: Minibatch,
     coefficients: Coefficients,
     seed: Array,
+    only: Array,
 ) -> UpdateState:
     """Take a gradient step for each minibatch, until one is past `target_kl` or is not finite.
 
     `global_states` has a row for each step and copy. With `split`, each device works on a share of
-    every minibatch.
+    every minibatch. If `only` is not negative, it is the one minibatch to take, without chance.
     """
 
     def loss_of(
@@ -157,9 +159,9 @@ def _update(
             agents = len(samples.values) // len(global_states)
             states = with_agent_ids(_take(global_states, rows // agents), rows % agents, agents)
         weights, key = {**others, **trained}, jax.random.fold_in(jax.random.key(seed), index)
-        outputs = network(weights, batch.observations, states, sequences, key)
+        outputs = network(weights, batch.observations, states, sequences, Chance(key, only >= 0))
         log_probs, entropies = network.distribution.evaluate(
-            outputs.actor, weights.get("log_std"), batch.action_masks, batch.actions
+            outputs.actor, batch.action_masks, batch.actions
         )
         losses = ppo_loss(
             log_probs, entropies, outputs.values, batch, real, coefficients, normalize_advantage
@@ -182,10 +184,11 @@ def _update(
         )
 
     def goes_on(now: UpdateState) -> Array:
-        return (now.seen < len(minibatches.rows)) & now.finite & ~now.past_target_kl
+        return (now.seen < end) & now.finite & ~now.past_target_kl
 
     losses = jnp.zeros((len(minibatches.rows), len(Losses._fields)), jnp.float32)
-    start = UpdateState(adam, others, losses, jnp.int32(0), jnp.bool(False), jnp.bool(True))
+    end = jnp.where(only < 0, len(minibatches.rows), only + 1)
+    start = UpdateState(adam, others, losses, jnp.maximum(only, 0), jnp.bool(False), jnp.bool(True))
     return jax.lax.while_loop(goes_on, step, start)
 
 

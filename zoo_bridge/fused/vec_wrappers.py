@@ -7,7 +7,6 @@ SB3's own statistics, rewards, infos and files.
 
 import functools
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any, Self
 
 import jax
@@ -19,17 +18,16 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import (
     StackedObservations,
     VecCheckNan,
-    VecEnv,
     VecEnvWrapper,
     VecFrameStack,
     VecMonitor,
     VecNormalize,
     VecTransposeImage,
 )
-from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from zoo_bridge.core.batching import select
 from zoo_bridge.core.node import Node, PyTree
+from zoo_bridge.core.normalizer import Normalizer
 
 
 class Transform(Node):
@@ -50,29 +48,28 @@ class _Transpose(Transform):
 
 
 class _Normalize(Transform):
-    """SB3 keeps its moments in 64 bits. Here the mean is the first one plus a small `drift`."""
+    """SB3 keeps its moments in 64 bits. Here the mean stays, and its small remainder moves."""
 
-    data_fields = ("origin", "drift", "variance", "count", "learning")
+    data_fields = ("normalizer", "count", "learning")
 
     def __init__(self, wrapper: VecNormalize, moments: RunningMeanStd) -> None:
-        self.origin = np.asarray(moments.mean, np.float32)
-        self.drift = np.asarray(moments.mean - self.origin, np.float32)
-        self.variance = np.asarray(moments.var, np.float32)
+        self.normalizer = Normalizer.from_float64(
+            moments.mean, moments.var, wrapper.clip_obs, wrapper.epsilon
+        )
         self.count, self.learning = np.float32(moments.count), np.float32(wrapper.training)
-        self.clip, self.epsilon = float(wrapper.clip_obs), float(wrapper.epsilon)
 
     def shown(self, observation: Array) -> Array:
-        centred = observation.astype(jnp.float32) - self.origin - self.drift
-        return (centred / jnp.sqrt(self.variance + self.epsilon)).clip(-self.clip, self.clip)
+        return self.normalizer(observation)
 
     def step(self, observation: Array, final: Array, done: Array) -> tuple[Self, Array, Array]:
-        centred = observation.astype(jnp.float32) - self.origin - self.drift
+        was = self.normalizer
+        centred = observation.astype(jnp.float32) - was.mean - was.remainder
         added = self.learning * len(observation)
         count = self.count + added
         old, new, gap = self.count / count, added / count, centred.mean(0)
-        variance = old * self.variance + new * centred.var(0) + old * new * jnp.square(gap)
-        moved = self.replace(drift=self.drift + new * gap, variance=variance, count=count)
-        return moved, moved.shown(observation), moved.shown(final)
+        variance = old * was.variance + new * centred.var(0) + old * new * jnp.square(gap)
+        now = was.replace(remainder=was.remainder + new * gap, variance=variance)
+        return self.replace(normalizer=now, count=count), now(observation), now(final)
 
 
 class _Stack(Transform):
@@ -151,23 +148,3 @@ class ObservationPipeline(Node):
             transform, arrays[key], finals[key] = transform.step(arrays[key], finals[key], done)
             moved.append(transform)
         return self.replace(transforms=moved), arrays.get(None, arrays), finals.get(None, finals)
-
-
-def wrappers_of(env: VecEnv) -> list[VecEnvWrapper]:
-    """The `VecEnv` wrappers of `env`, from the inside out."""
-    return [*wrappers_of(env.venv), env] if isinstance(env, VecEnvWrapper) else []
-
-
-def replay(
-    wrappers: list[VecEnvWrapper], actions: np.ndarray, results: VecEnvStepReturn
-) -> VecEnvStepReturn:
-    """Step the wrappers as if their environment had answered `actions` with `results`."""
-    if not wrappers:
-        return results
-    innermost, adapter = wrappers[0], wrappers[0].venv
-    recording: Any = SimpleNamespace(step_async=lambda _: None, step_wait=lambda: results)
-    innermost.venv = recording
-    try:
-        return wrappers[-1].step(actions)
-    finally:
-        innermost.venv = adapter

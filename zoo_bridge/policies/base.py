@@ -1,13 +1,14 @@
 """The protocol of an opponent."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from gymnasium import Space
 from jax import Array
 
 from zoo_bridge.core.errors import UnsupportedError
-from zoo_bridge.core.node import Node, PyTree
+from zoo_bridge.core.node import HostOnly, Node, PyTree
+from zoo_bridge.policies.inputs import Inputs
 
 
 class StateObservation(NamedTuple):
@@ -39,6 +40,21 @@ class Policy(Node, ABC):
     """
 
     reads_state: bool = False
+    _inputs = HostOnly(Inputs())
+
+    @property
+    def trained_on(self) -> Inputs:
+        """What it saw in training, as far as that is known."""
+        return self._inputs.value
+
+    @property
+    def own_spaces(self) -> tuple[Space, Space] | None:
+        """What it observes and where it acts, if it knows that without a game."""
+        return None
+
+    def with_inputs(self, inputs: Inputs) -> Self:
+        """This policy with another record of what it saw in training."""
+        return self.replace(_inputs=HostOnly(inputs))
 
     def initial_memory(self) -> PyTree:
         """The hidden state at the start of an episode; `()` for a policy that has none."""

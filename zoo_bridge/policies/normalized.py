@@ -14,6 +14,7 @@ from zoo_bridge.core.normalizer import Normalizer
 from zoo_bridge.core.spaces import placeholder
 from zoo_bridge.policies.base import NetworkPolicy, Policy
 from zoo_bridge.policies.host import HostPolicy
+from zoo_bridge.policies.inputs import Inputs
 
 
 class NormalizedPolicy(Policy):
@@ -41,10 +42,23 @@ class NormalizedPolicy(Policy):
                 f"NormalizedPolicy takes a Policy and a Normalizer, not {policy!r} and "
                 f"{normalizer!r}. Convert the first with as_policy."
             )
+        if isinstance(policy, NormalizedPolicy) and policy.trained_on.wrappers is not None:
+            policy = policy.policy  # a model brought its statistics, and these take their place
         self.policy: Any = policy
         self.normalizer = jax.tree.map(lambda moment: np.array(moment, np.float32), normalizer)
         if not isinstance(policy, HostPolicy):
             self.normalizer = jax.device_put(self.normalizer)
+
+    @property
+    def trained_on(self) -> Inputs:
+        return self.policy.trained_on
+
+    @property
+    def own_spaces(self) -> tuple[Space, Space] | None:
+        return self.policy.own_spaces
+
+    def with_inputs(self, inputs: Inputs) -> Self:
+        return self.replace(policy=self.policy.with_inputs(inputs))
 
     def initial_memory(self) -> PyTree:
         return self.policy.initial_memory()
@@ -96,14 +110,5 @@ class _NormalizedHost(NormalizedPolicy, HostPolicy):
     def decide(
         self, memory: PyTree, observations: PyTree, masks: np.ndarray | None, seeds: np.ndarray
     ) -> tuple[PyTree, PyTree]:
-        normalizer = self.normalizer
-
         # In NumPy, since a callback that calls JAX can deadlock.
-        def normalize(mean: np.ndarray | None, variance: np.ndarray, value: PyTree) -> PyTree:
-            if mean is None:
-                return value
-            scaled = (np.asarray(value, np.float32) - mean) / np.sqrt(variance + normalizer.epsilon)
-            return scaled.clip(-normalizer.clip, normalizer.clip)
-
-        seen = _map_moments(normalize, normalizer.mean, normalizer.variance, observations)
-        return self.policy.decide(memory, seen, masks, seeds)
+        return self.policy.decide(memory, self.normalizer(observations, np), masks, seeds)

@@ -25,38 +25,45 @@ def torch_modules(owner: object) -> dict[str, "nn.Module"]:
     return {f"{name}.": part for name, part in attributes if isinstance(part, torch.nn.Module)}
 
 
-def frozen_copy(owner: T) -> T:
-    """A copy that further training cannot change; `owner` itself if it holds no torch module."""
-    if not torch_modules(owner):
-        return owner
+def copy_modules(owner: T, device: str | None = None, *, with_optimizer: bool = False) -> T:
+    """A deep copy of an object that holds torch modules, moved to `device` if one is given."""
     import torch
 
     def deep_copy(_: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Distributions keep results of the last forward pass, which torch refuses to copy.
-        if function is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
-            return args[0].detach().clone()
+        if function is torch.Tensor.__deepcopy__ and not isinstance(args[0], torch.nn.Parameter):
+            return args[0].detach().to(device, copy=True).requires_grad_(args[0].requires_grad)
         return function(*args, **(kwargs or {}))
 
     detaching = type(
         "Detaching", (torch.overrides.TorchFunctionMode,), {"__torch_function__": deep_copy}
     )
     parts = [part for module in torch_modules(owner).values() for part in module.modules()]
-    left_out: dict[int, None] = {
+    copies: dict[int, object] = {
         id(value): None
         for part in (owner, *parts)
         for value in vars(part).values()
-        if isinstance(value, torch.optim.Optimizer)
+        if isinstance(value, torch.optim.Optimizer) and not with_optimizer
     }
+    for one in (parameter for part in parts for parameter in part.parameters(recurse=False)):
+        copies[id(one)] = type(one)(one.detach().to(device, copy=True), one.requires_grad)
+    with detaching():
+        return copy.deepcopy(owner, copies)
+
+
+def frozen_copy(owner: T) -> T:
+    """A copy that further training cannot change; `owner` itself if it holds no torch module."""
+    if not torch_modules(owner):
+        return owner
     try:
-        with detaching():
-            clone = copy.deepcopy(owner, left_out)
+        clone = copy_modules(owner)
     except Exception as error:
         raise UnsupportedError(
             f"This {type(owner).__name__} cannot be copied ({error}), so training would change "
             "it as an opponent. If that is what you want, call it from a HostPolicy."
         ) from error
     for module in torch_modules(clone).values():
-        module.eval().requires_grad_(False).zero_grad()
+        module.eval().requires_grad_(False)
     return clone
 
 

@@ -14,12 +14,12 @@ from zoo_bridge.core import Env
 from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, whole_number
 from zoo_bridge.core.seeds import Stream
 from zoo_bridge.core.wrapper import layers
-from zoo_bridge.policies import NormalizedPolicy, Policy
+from zoo_bridge.policies import NormalizedPolicy, Policy, RandomPolicy, as_policy
+from zoo_bridge.policies.inputs import with_training_wrappers
 from zoo_bridge.selfplay.matches import MAX_EPISODES, Matches, play_matches
 from zoo_bridge.selfplay.opponents.seating import Seating, assign_seats
 from zoo_bridge.selfplay.outcome import OutcomeRule, checked_rule, compare_returns, rule_gave_nan
 from zoo_bridge.selfplay.population import PolicySource, Population
-from zoo_bridge.selfplay.snapshots import frozen_policy
 from zoo_bridge.selfplay.teams import TeamsLike, opposing_teams, plain_game, require_bare
 from zoo_bridge.wrappers import RunningNormalizeObservation
 
@@ -83,12 +83,15 @@ class Evaluation:
 
     @property
     def return_interval(self) -> tuple[float, float]:
-        """Student's t interval of `mean_return`."""
+        """Student's interval of `mean_return`, widened for results too rare to have shown."""
         from scipy import stats
 
         if self.episodes < 2:
             return -np.inf, np.inf
-        reach = stats.t.ppf((1 + self.confidence) / 2, self.episodes - 1) * stats.sem(self.returns)
+        # A result that none of n games showed may still come up in about 3 of n.
+        swing = np.abs(self.returns - self.mean_return).max() or 2 * abs(self.mean_return)
+        error = np.sqrt(stats.sem(self.returns) ** 2 + 3 * (swing / self.episodes) ** 2)
+        reach = stats.t.ppf((1 + self.confidence) / 2, self.episodes - 1) * error
         return self.mean_return - float(reach), self.mean_return + float(reach)
 
     @property
@@ -167,8 +170,9 @@ def evaluate(
     A game that pays NaN or infinity is an error.
 
     Args:
-        game: The bare game, without `OpponentWrapper`.
-        policy: objectthing that `Population.add` takes.
+        game: The bare game, without `OpponentWrapper`. Alone or against random play, a model
+            is given the outer wrappers that it trained with. Otherwise they must be there.
+        policy: Anything that `Population.add` takes.
         opponents: What `OpponentWrapper` takes, or single policies in place of populations.
             With None, `policy` plays every agent.
         episodes: How many games, up to ten million. The policy takes the seats in turn.
@@ -189,11 +193,12 @@ def evaluate(
         >>> abs(result.draw_rate - 1 / 3) < 0.05
         True
     """
-    by_id = isinstance(game, str)
-    game, policy = plain_game(game), frozen_policy(policy)
+    game, policy = plain_game(game), as_policy(policy)
     episodes = whole_number("episodes", episodes, maximum=MAX_EPISODES)
     require_bare(game, "Pass the bare game, and the pool as opponents=")
     _require_fixed_view(game, policy, opposed=opponents is not None)
+    if opponents is None or isinstance(opponents, RandomPolicy):  # nobody else minds the wrappers
+        game = with_training_wrappers(game, policy, _EVALUATED)
     if opponents is None and learner is not None:
         raise InvalidArgumentError(f"learner={learner!r} needs opponents= for the other sides.")
     if not (isinstance(confidence, Real) and 0 < confidence < 1):
@@ -206,8 +211,6 @@ def evaluate(
         seating = assign_seats(
             game, _as_pools(game, opponents, learner, teams), learner, teams, policies
         )
-        for pool in seating.pools if by_id else ():
-            pool._warn_of_another(game)
         teams, generator = seating.teams, Stream.LINEUPS.generator(seed)
         seats, lineups, pairings, names = _line_up(seating, policy, episodes, generator)
     checked_rule(outcome, len(teams))
@@ -249,7 +252,7 @@ def _require_fixed_view(game: Env, policy: Policy, opposed: bool) -> None:
                 "The policy carries its own observation statistics, so this game would normalize "
                 "twice. Pass the game without RunningNormalizeObservation."
             )
-        if opposed or not layer.frozen:
+        if opposed or not (layer.frozen or policy.trained_on.statistics):
             raise IncompatibleError(
                 "Running statistics would move during the games, or reach the opponents too. Pass "
                 "the game without RunningNormalizeObservation, and a live model or a "

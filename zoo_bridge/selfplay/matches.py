@@ -20,7 +20,7 @@ from zoo_bridge.core.errors import (
     whole_number,
 )
 from zoo_bridge.core.seeds import Stream, key_at
-from zoo_bridge.policies import Policy
+from zoo_bridge.policies import Policy, as_policy
 from zoo_bridge.runner.views import Values
 from zoo_bridge.selfplay.opponents.groups import EntryRegistry, doubled_until
 from zoo_bridge.selfplay.opponents.policy_stack import PolicyStack
@@ -29,7 +29,6 @@ from zoo_bridge.selfplay.opponents.turns import Fault, GameLoop
 from zoo_bridge.selfplay.outcome import not_finite, side_metrics, side_outcomes, side_returns
 from zoo_bridge.selfplay.population import Entry
 from zoo_bridge.selfplay.population.validation import require_finite
-from zoo_bridge.selfplay.snapshots import frozen_policy
 from zoo_bridge.selfplay.teams import (
     Members,
     Role,
@@ -39,6 +38,7 @@ from zoo_bridge.selfplay.teams import (
     require_bare,
 )
 from zoo_bridge.tuning import tuned_jit, vectorized
+from zoo_bridge.wrappers.records import wrappers_in_play
 
 MAX_EPISODES = 10**7
 _BATCH_SIZE = 1024
@@ -153,17 +153,19 @@ def _stacks(
     lineups: Sequence[Mapping[str, object]],
     subjects: Mapping[str, str],
 ) -> list[PolicyStack]:
-    stacks, first = [], first_shapes(game)[1]
+    stacks, first, wrappers = [], first_shapes(game)[1], wrappers_in_play(game)
     for agents, lineup in zip(members, lineups, strict=True):
         role = Role.of(game, agents, first, "Split that side with teams=")
         spaces = role.observation_space, role.action_space
         entries = [
-            Entry(name, frozen_policy(policy).fitted(*spaces), next(_SERIALS))
+            Entry(name, as_policy(policy).fitted(*spaces), next(_SERIALS))
             for name, policy in lineup.items()
         ]
         stacks.append(PolicyStack(role, _REGISTRY).holding(entries))
         for entry in entries:
-            require_finite(entry.policy, role, _subject(entry.id, subjects))
+            subject = _subject(entry.id, subjects)
+            entry.policy.trained_on.require_game(wrappers, role.masked, subject, repr(game))
+            require_finite(entry.policy, role, subject)
     return stacks
 
 

@@ -22,8 +22,8 @@ from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import device_dtype, map_space, placeholder, same_spaces
 from zoo_bridge.core.wrapper import layers
 from zoo_bridge.policies import HostPolicy, Policy
-from zoo_bridge.policies.sb3.training import has_opponents
 from zoo_bridge.suites.registry import as_env
+from zoo_bridge.wrappers.records import has_opponents
 
 Teams = Mapping[str, tuple[str, ...]]
 Members = tuple[tuple[str, ...], ...]  # the agents of each side

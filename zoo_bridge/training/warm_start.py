@@ -1,6 +1,7 @@
 """Turns a stored policy back into the weights of an SB3 model. Importing this needs `sb3`."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -9,21 +10,25 @@ import jax
 import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecEnv
 
-from zoo_bridge.adapters.sb3 import SB3Adapter
 from zoo_bridge.core import Env
 from zoo_bridge.core.errors import IncompatibleError, UnsupportedError
 from zoo_bridge.core.node import PyTree
-from zoo_bridge.core.normalizer import Normalizer
-from zoo_bridge.policies import NormalizedPolicy, Policy, from_sb3
-from zoo_bridge.policies.sb3.architecture import Architecture
-from zoo_bridge.policies.sb3.archive import open_archive
+from zoo_bridge.policies import NormalizedPolicy, Policy
+from zoo_bridge.policies.inputs import Inputs
+from zoo_bridge.policies.sb3.architecture import ACTIVATIONS
+from zoo_bridge.policies.sb3.archive import belongs_to_actor, layer_widths, open_archive
+from zoo_bridge.policies.sb3.graph import Graph, UntranslatableError
+from zoo_bridge.policies.sb3.grid_cnn import GridCNN
 from zoo_bridge.policies.sb3.network import SB3Policy
-from zoo_bridge.policies.sb3.translation import belongs_to_actor, in_extractor
+from zoo_bridge.policies.sb3.translation import require_same_actor
 from zoo_bridge.wrappers import load_statistics
+from zoo_bridge.wrappers.records import wrappers_in_play
 
 # A policy has its statistics without their count. With this many, new ones take over gradually.
 _ASSUMED_SAMPLES = 1e5
+_HIDDEN_LAYERS = "mlp_extractor.policy_net"
 _CLIP = 10.0  # of `RunningNormalizeObservation`, and of SB3's `VecNormalize`
 
 
@@ -63,9 +68,12 @@ class WarmStart:
                 "give it as `against`."
             )
         statistics = _statistics(policy, label)
+        archive = None if model_file is None else open_archive(model_file)
+        if archive and archive.inputs:
+            statistics |= archive.inputs.record.statistics
         if statistics_file is not None:
             statistics = load_statistics(statistics_file)
-        tensors = {} if model_file is None else open_archive(model_file).tensors
+        tensors = archive.tensors if archive else {}
         critic = {name: one for name, one in tensors.items() if not belongs_to_actor(name)}
         return cls(label, policy, critic, statistics)
 
@@ -74,129 +82,93 @@ class WarmStart:
         """The fields of `Settings` that build this network."""
         actor = _unwrapped(self.policy)
         architecture, weights = actor.architecture, actor.weights
-        layers = range(architecture.hidden_layers)
-        options: dict[str, Any] = {"activation_fn": architecture.activation}
-        if architecture.lstm_layers:
-            options["lstm_hidden_size"] = len(weights["lstm.0.recurrent"])
-            options["n_lstm_layers"] = architecture.lstm_layers
-        if architecture.extractor is not None:
-            options["features_extractor_kwargs"] = self._grid_cnn()
+        options: dict[str, Any] = {"activation_fn": _activation(architecture.graph)}
+        if architecture.memory:
+            options["n_lstm_layers"], options["lstm_hidden_size"] = architecture.memory
+        extractor = {name.removeprefix("features_extractor."): weights[name] for name in weights}
+        if is_grid := "linear.bias" in extractor:
+            options["features_extractor_kwargs"] = GridCNN.sizes_in(extractor)
         return {
-            "ppo": {"net_arch": [len(weights[f"hidden.{layer}.bias"]) for layer in layers]},
-            "memory": "lstm" if architecture.lstm_layers else "none",
-            "network": "mlp" if architecture.extractor is None else "cnn",
+            "ppo": {"net_arch": layer_widths(weights, _HIDDEN_LAYERS)},
+            "memory": "lstm" if architecture.memory else "none",
+            "network": "cnn" if is_grid else "mlp",
             "normalize": "observation" in self.statistics,
             "policy_kwargs": options,
         }
 
     def require_fit(self, game: Env, agent: str) -> None:
-        """Refuse other spaces than the source's."""
+        """Refuse other spaces or wrappers than the source's."""
         spaces = game.observation_space(agent), game.action_space(agent)
         interface = _unwrapped(self.policy).architecture.interface
         try:
-            self.policy.fitted(*spaces)
+            self.policy.with_inputs(Inputs()).fitted(*spaces)
         except IncompatibleError as error:
             raise IncompatibleError(
                 f"{self.label} sees {', '.join(map(str, interface.inputs))} and plays "
                 f"{interface.actions}, but {agent} of {game.name} sees {spaces[0]} and plays "
                 f"{spaces[1]}. Start from a source with the same spaces."
             ) from error
+        self.policy.trained_on.require_scale(spaces[0])
+        self.policy.trained_on.require_wrappers(wrappers_in_play(game), self.label, game.name, "")
 
-    def load_into(self, model: BaseAlgorithm, venv: SB3Adapter) -> None:
+    def load_into(self, model: BaseAlgorithm, venv: VecEnv) -> None:
         """Give a model with these `settings` the weights, and the critic's if it has their shapes.
 
         Raises:
             UnsupportedError: The source is not a network that PPO builds.
         """
         actor, own = _unwrapped(self.policy), model.policy.state_dict()
-        if _layers(_unwrapped(from_sb3(model.policy)).architecture) != _layers(actor.architecture):
-            raise self._unsupported()
-        tensors = _torch_tensors(actor)
-        if _shapes(tensors) != _shapes({name: own[name] for name in tensors.keys() & own.keys()}):
-            raise self._unsupported()
+        tensors = {
+            name: torch.tensor(np.asarray(weight))
+            for name, weight in actor.weights.items()
+            if name in own and own[name].shape == weight.shape
+        }
         critic = {name: one for name, one in own.items() if not belongs_to_actor(name)}
         if _shapes(critic) == _shapes(self.critic):
             # The extractor is shared, and the actor's counts.
-            tensors |= {name: one for name, one in self.critic.items() if not in_extractor(name)}
+            tensors |= {
+                name: one for name, one in self.critic.items() if not name.startswith("vf_")
+            }
         model.policy.load_state_dict(tensors, strict=False)
+        try:
+            require_same_actor(model.policy, actor)
+        except UntranslatableError as difference:
+            raise UnsupportedError(
+                f"{self.label} is not a network that train builds: PPO's MLP, with or without a "
+                "GridCNN and an LSTM. Go on training it with SB3 itself."
+            ) from difference
         if self.statistics:
-            venv.set_statistics(self.statistics)
-
-    def _grid_cnn(self) -> dict[str, Any]:
-        """The arguments of the `GridCNN` that has the source's extractor weights."""
-        tensors = _torch_tensors(_unwrapped(self.policy))
-        names = (f"features_extractor.convolutions.{2 * n}.weight" for n in range(len(tensors)))
-        filters = [tensors[name] for name in names if name in tensors]
-        if not filters or "features_extractor.linear.bias" not in tensors:
-            raise self._unsupported()
-        return {
-            "features_dim": len(tensors["features_extractor.linear.bias"]),
-            "channels": [len(one) for one in filters],
-            "kernel_size": filters[0].shape[-1],
-        }
-
-    def _unsupported(self) -> UnsupportedError:
-        return UnsupportedError(
-            f"{self.label} is not a network that train builds: PPO's MLP, with or without a "
-            "GridCNN and an LSTM. Go on training it with SB3 itself."
-        )
+            venv.unwrapped.set_statistics(self.statistics)  # type: ignore[attr-defined]
 
 
 def _unwrapped(policy: Policy) -> Any:
     return policy.policy if isinstance(policy, NormalizedPolicy) else policy
 
 
-def _layers(architecture: Architecture) -> dict[str, object]:
-    """Without what the spaces, the weights' shapes and the statistics tell."""
-    return {**vars(architecture), "interface": None, "deterministic": None, "extractor": None}
-
-
 def _shapes(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Size]:
     return {name: tensor.shape for name, tensor in tensors.items()}
 
 
-def _torch_tensors(actor: SB3Policy) -> dict[str, torch.Tensor]:
-    """The inverse of `translate`, for an actor-critic policy."""
-    arrays = {}
-    for name, weight in actor.weights.items():
-        kind, *rest = name.split(".")
-        if in_extractor(name):
-            arrays[f"features_extractor.{name.partition('extractor.')[2]}"] = weight
-        elif kind == "hidden":
-            arrays[f"mlp_extractor.policy_net.{2 * int(rest[0])}.{rest[1]}"] = weight.T
-        elif kind == "action":
-            arrays[f"action_net.{rest[0]}"] = weight.T
-        elif kind == "lstm":
-            part = {"weight": "weight_ih", "recurrent": "weight_hh", "bias": "bias_ih"}[rest[1]]
-            arrays[f"lstm_actor.{part}_l{rest[0]}"] = weight.T
-            if part == "bias_ih":  # it is the sum of torch's two
-                arrays[f"lstm_actor.bias_hh_l{rest[0]}"] = np.zeros_like(weight)
-        elif kind != "statistics":
-            arrays[name] = weight
-    return {name: torch.tensor(np.asarray(array)) for name, array in arrays.items()}
+def _activation(graph: Graph) -> str:
+    """The name of the class that follows the first hidden layer."""
+    names = {operation: name for name, operation in ACTIVATIONS.items()}
+    for (_, arguments, _), (operation, _, _) in itertools.pairwise(graph.calls):
+        if f"@{_HIDDEN_LAYERS}.0.weight" in arguments:
+            return names.get(operation, "Identity")
+    return "Identity"
 
 
 def _statistics(policy: Policy, label: str) -> dict[str, PyTree]:
     """The observation statistics inside a policy, from our wrapper or from a `VecNormalize`."""
-    actor = _unwrapped(policy)
-    interface = actor.architecture.interface
-    if isinstance(policy, NormalizedPolicy):
-        normalizer = policy.normalizer
-    elif interface.normalized:
-        rows = {
-            part.key or "": actor.weights[f"statistics.{index}"]
-            for index, part in enumerate(interface.inputs)
-            if part.key in interface.normalized
-        }
-        mean = {key: row[0] + row[1] for key, row in rows.items()}
-        variance = {key: np.maximum(row[2] ** 2 - 1e-8, 0) for key, row in rows.items()}
-        normalizer = Normalizer(mean, variance, interface.clip_observation, 1e-8)
-    else:
+    normalizer = policy.normalizer  # type: ignore[attr-defined]
+    if normalizer is None:
         return {}
-    if normalizer.clip != _CLIP:
+    if normalizer.clip != _CLIP or (
+        policy is not _unwrapped(policy) and _unwrapped(policy).normalizer
+    ):
         raise UnsupportedError(
-            f"{label} clips its observations at {normalizer.clip}, and train at {_CLIP}. Go on "
-            "training it with SB3 itself."
+            f"{label} clips its observations at {normalizer.clip} or normalizes them twice, and "
+            f"train clips at {_CLIP}. Go on training it with SB3 itself."
         )
 
     def by_name(tree: PyTree) -> dict[str, np.ndarray]:

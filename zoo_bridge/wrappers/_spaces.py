@@ -59,7 +59,7 @@ def in_dtype(space: Space, value: ArrayLike) -> Array:
 
 def require_room(name: str, count: int, entries: int) -> None:
     """Refuse a `count` if the bounds of spaces with `count * entries` entries would not fit."""
-    require_memory(name, count, count * entries * _BYTES_PER_BOUNDED_ENTRY)
+    require_memory(name, count, 0, on_host=count * entries * _BYTES_PER_BOUNDED_ENTRY)
 
 
 def float_box(low: np.ndarray, high: np.ndarray) -> Box:

@@ -1,11 +1,10 @@
 """What an SB3 actor is, apart from its weights. Every record is hashable and equal by value."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, Self
+from collections.abc import Mapping
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Self
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
@@ -15,31 +14,25 @@ from zoo_bridge.core.errors import IncompatibleError, UnsupportedError
 from zoo_bridge.core.learnable import learnable_action_space, learnable_observation_space
 from zoo_bridge.core.masks import component_sizes
 from zoo_bridge.core.node import PyTree
+from zoo_bridge.core.normalizer import Normalizer
 from zoo_bridge.policies.sb3.graph import Graph
-from zoo_bridge.policies.sb3.operations import OPERATIONS
 
 if TYPE_CHECKING:
     from stable_baselines3.common.policies import BasePolicy
 
-# By the name of the torch.nn class, with that class's default settings.
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "Identity": lambda x: x,
-    "LeakyReLU": OPERATIONS["leaky_relu"],
+EXPLORATION_RATE = "exploration rate"  # a Q-network's, among its weights
+# The torch.nn classes that a file may name, and the operation of each.
+ACTIVATIONS = {
+    "Identity": None,
+    "LeakyReLU": "leaky_relu",
     **{
-        name: OPERATIONS[name.lower()]
+        name: name.lower()
         for name in (
             *("CELU", "ELU", "GELU", "Hardswish", "Hardtanh", "Mish", "ReLU", "ReLU6", "SELU"),
             *("SiLU", "Sigmoid", "Softplus", "Softsign", "Tanh"),
         )
     },
 }
-NATURE_CNN_STRIDES = (4, 2, 1)
-
-Head = Literal["categorical", "bernoulli", "q_values", "gaussian", "sac", "sde", "td3"]
-
-
-class UntranslatableError(UnsupportedError):
-    """The actor is not one whose every operation is known."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,19 +54,18 @@ class Input:
         return cls(key, tuple(map(int, space.shape or ())), component_sizes(space), image)
 
     @property
-    def preprocessed_shape(self) -> tuple[int, ...]:
-        return (sum(self.choices),) if self.choices else self.shape
+    def name(self) -> str:
+        return input_name(self.key)
+
+    @property
+    def space(self) -> Space:
+        """One in which the actor sees the same. Of other arrays than images, it has no bounds."""
+        if self.choices:
+            return _discrete(self.shape, self.choices)
+        return Box(0, 255, self.shape, np.uint8) if self.image else Box(-np.inf, np.inf, self.shape)
 
     def taken_from(self, observation: PyTree) -> Array:
         return observation if self.key is None else observation[self.key]
-
-    def preprocessed(self, batch: Array, scale_images: bool) -> Array:
-        """A batch of this array as SB3 gives it to an extractor: floats, or one-hot codes."""
-        if self.choices:
-            codes = zip(batch.reshape(len(batch), -1).T, self.choices, strict=True)
-            return jnp.hstack([jax.nn.one_hot(*code, dtype=jnp.float32) for code in codes])
-        floats = batch.astype(jnp.float32).reshape(-1, *self.shape)
-        return floats / 255 if self.image and scale_images else floats
 
     def accepts(self, given: "Input", normalized: bool) -> bool:
         # SB3 moves an image's channels to the front. VecNormalize makes it an ordinary array.
@@ -85,9 +77,7 @@ class Input:
         )
 
     def __str__(self) -> str:
-        if self.choices:
-            return _discrete_text(self.shape, self.choices)
-        return f"Box(0, 255, {self.shape}, uint8)" if self.image else f"Box(shape={self.shape})"
+        return str(self.space) if self.choices or self.image else f"Box(shape={self.shape})"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,15 +105,24 @@ class Actions:
             self.low + self.high, given.low + given.high, rtol=1e-6, atol=1e-7
         )
 
-    def __str__(self) -> str:
+    @property
+    def space(self) -> Space:
         if self.choices:
-            return _discrete_text(self.shape, self.choices)
+            return _discrete(self.shape, self.choices)
         low, high = (np.reshape(side, self.shape) for side in (self.low, self.high))
-        return str(Box(low.astype(np.float32), high.astype(np.float32)))
+        return Box(low.astype(np.float32), high.astype(np.float32))
+
+    def __str__(self) -> str:
+        return str(self.space)
 
 
-def _discrete_text(shape: tuple[int, ...], choices: tuple[int, ...]) -> str:
-    return f"MultiDiscrete({list(choices)})" if shape else f"Discrete({choices[0]})"
+def input_name(key: str | None) -> str:
+    """What a graph calls this array of an observation."""
+    return "observation" if key is None else f"observation.{key}"
+
+
+def _discrete(shape: tuple[int, ...], choices: tuple[int, ...]) -> Space:
+    return MultiDiscrete(choices) if shape else Discrete(choices[0])
 
 
 def inputs_of(space: Space) -> tuple[Input, ...]:
@@ -134,12 +133,10 @@ def inputs_of(space: Space) -> tuple[Input, ...]:
 
 @dataclasses.dataclass(frozen=True)
 class Interface:
-    """What an actor sees and does. `normalized` names the inputs under `VecNormalize`."""
+    """What an actor sees and does."""
 
     inputs: tuple[Input, ...]
     actions: Actions
-    normalized: tuple[str | None, ...] = ()
-    clip_observation: float = 0.0
 
     @classmethod
     def of(cls, policy: "BasePolicy") -> Self:
@@ -150,15 +147,45 @@ class Interface:
     def from_json(cls, fields: dict[str, Any]) -> Self:
         """The inverse of `dataclasses.asdict`, after JSON has made lists of the tuples."""
         inputs = tuple(Input(**_with_tuples(part)) for part in fields["inputs"])
-        actions = Actions(**_with_tuples(fields["actions"]))
-        return cls(**_with_tuples({**fields, "inputs": inputs, "actions": actions}))
+        return cls(inputs, Actions(**_with_tuples(fields["actions"])))
 
-    def check_fits(self, observation_space: Space, action_space: Space) -> None:
+    def require_statistics(self, normalizer: Normalizer | None) -> None:
+        """Refuse statistics of other arrays than the actor's."""
+        shapes = {key: np.shape(mean) for key, mean in _means(normalizer).items()}
+        arrays = {part.key: part.shape for part in self.inputs if not part.choices}
+        if not shapes.items() <= arrays.items():
+            raise IncompatibleError(
+                f"There are statistics of shape {shapes.get(None, shapes)}, but the policy "
+                f"observes {arrays.get(None, arrays)}. Pass those that the model trained with, "
+                "with no wrapper between the two that changes observations."
+            )
+
+    def prepared(
+        self, observation: PyTree, normalizer: Normalizer | None, batch: int, xp: ModuleType
+    ) -> PyTree:
+        """An observation, with `batch` leading axes, as SB3's wrappers hand it to the actor."""
+        arrays = {}
+        for part in self.inputs:
+            array = xp.asarray(part.taken_from(observation))
+            if array.ndim == batch + 3 and array.shape[batch:] != part.shape:
+                array = xp.moveaxis(array, -1, batch)
+            if array.shape[batch:] != part.shape:
+                raise IncompatibleError(
+                    f"The policy takes one observation of shape {part.shape}, not {array.shape}. "
+                    "For a batch, use jax.vmap."
+                )
+            arrays[part.key] = array
+        seen = arrays.get(None, arrays)
+        return seen if normalizer is None else normalizer(seen, xp)
+
+    def check_fits(
+        self, observation_space: Space, action_space: Space, normalizer: Normalizer | None
+    ) -> None:
         """Raise unless `to_sb3` shows an agent with these spaces as the actor knows it."""
         shown = learnable_observation_space(observation_space)
         given = {part.key: part for part in inputs_of(shown)}
         if given.keys() != {part.key for part in self.inputs} or not all(
-            part.accepts(given[part.key], part.key in self.normalized) for part in self.inputs
+            part.accepts(given[part.key], part.key in _means(normalizer)) for part in self.inputs
         ):
             known = ", ".join(
                 str(part) if part.key is None else f"{part.key!r}: {part}" for part in self.inputs
@@ -174,33 +201,43 @@ class Interface:
             )
 
 
+def _means(normalizer: Normalizer | None) -> dict[str | None, Array]:
+    means = None if normalizer is None else normalizer.mean
+    by_key = means if isinstance(means, dict) else {None: means}
+    return {key: mean for key, mean in by_key.items() if mean is not None}
+
+
 @dataclasses.dataclass(frozen=True)
 class Architecture:
-    """The operations of an actor, in order. The sizes of its layers are its weights' shapes."""
+    """An actor without its weights.
+
+    Attributes:
+        graph: From a batch of one observation to "logits", or to a "mean" and perhaps a "std".
+            With an LSTM it also takes "memory.0", and gives "hidden.0" and "cell.0".
+        memory: The LSTM's layers and size, or nothing.
+        squash: A continuous action passes through tanh.
+        rescale: It is then mapped from [-1, 1] onto its bounds.
+    """
 
     interface: Interface
-    scale_images: bool
-    convolved: tuple[str | None, ...]  # the inputs that pass through a NatureCNN
-    lstm_layers: int
-    hidden_layers: int
-    activation: str
-    head: Head
-    clip_mean: float  # 0 for none
+    graph: Graph
+    memory: tuple[int, ...]
     squash: bool
+    rescale: bool
     deterministic: bool
-    extractor: Graph | None = None  # one that is not SB3's own; it takes all the inputs
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         """The inverse of `dataclasses.asdict`, after JSON has made lists of the tuples."""
         interface = Interface.from_json(fields["interface"])
-        graph = fields.get("extractor")
-        extractor = None if graph is None else Graph(**_with_tuples(graph))
-        return cls(**_with_tuples({**fields, "interface": interface, "extractor": extractor}))
+        graph = Graph(**_with_tuples(fields["graph"]))
+        return cls(**_with_tuples({**fields, "interface": interface, "graph": graph}))
 
 
-def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
-    def frozen(value: Any) -> Any:
-        return tuple(map(frozen, value)) if type(value) is list else value
+def _with_tuples(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: as_tuples(value) for name, value in fields.items()}
 
-    return {name: frozen(value) for name, value in fields.items()}
+
+def as_tuples(value: Any) -> Any:
+    """`value` with tuples for its lists, at any depth."""
+    return tuple(map(as_tuples, value)) if type(value) in (list, tuple) else value

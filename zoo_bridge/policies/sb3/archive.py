@@ -1,48 +1,88 @@
 """Reading an SB3 `.zip` without running the pickles in it."""
 
+import base64
 import contextlib
 import dataclasses
 import io
+import itertools
 import json
 import math
 import os
+import pickle
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box
-from stable_baselines3.common.policies import BasePolicy
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict
+from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
+from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
+from scipy.special import chdtr, ndtr
+from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
+from stable_baselines3.dqn.policies import DQNPolicy
+from stable_baselines3.sac.policies import SACPolicy
+from stable_baselines3.td3.policies import TD3Policy
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from zoo_bridge.core.errors import StorageError, ZooBridgeError
-from zoo_bridge.policies.sb3.architecture import ACTIVATIONS, Interface, UntranslatableError
+from zoo_bridge.policies.sb3.architecture import ACTIVATIONS
+from zoo_bridge.policies.sb3.graph import UntranslatableError
 from zoo_bridge.policies.sb3.grid_cnn import GridCNN
-from zoo_bridge.policies.sb3.live import trace_extractors
-from zoo_bridge.policies.sb3.printed_spaces import read_actions, read_inputs
-from zoo_bridge.policies.sb3.translation import (
-    EXTRACTORS,
-    FAMILIES,
-    TorchActor,
-    belongs_to_actor,
-    in_extractor,
-)
-from zoo_bridge.policies.torch_state import as_array
+from zoo_bridge.policies.sb3.printed_spaces import read_action_space, read_space
+from zoo_bridge.policies.sb3.training import INPUTS_MEMBER, TrainingInputs
 
 MAX_WEIGHT_BYTES = 2**30
 # The settings hold the last observation of every copy.
 MAX_SETTINGS_BYTES = 2**28
 
+# By the module of a saved policy's class, the class that has its actor.
+_POLICIES: dict[str, Any] = {
+    "stable_baselines3.common.policies": ActorCriticPolicy,
+    "sb3_contrib.common.maskable.policies": MaskableActorCriticPolicy,
+    "sb3_contrib.common.recurrent.policies": RecurrentActorCriticPolicy,
+    "zoo_bridge.fused.policies": ActorCriticPolicy,
+    "stable_baselines3.dqn.policies": DQNPolicy,
+    "stable_baselines3.sac.policies": SACPolicy,
+    "stable_baselines3.td3.policies": TD3Policy,
+}
+_EXTRACTORS = {
+    f"<class '{kind.__module__}.{kind.__name__}'>": kind
+    for kind in (FlattenExtractor, NatureCNN, CombinedExtractor, GridCNN)
+}
+_TRAINING_ONLY = (
+    *("critic.", "lstm_critic.", "mlp_extractor.value_net.", "value_net."),
+    *("actor_target.", "critic_target.", "q_net_target.", "vf_features_extractor."),
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Archive:
-    """The two members of a saved model that a policy needs."""
+    """The members of a saved model that a policy needs. Only our own models have `inputs`."""
 
     path: Path
     data: dict[str, Any]
-    tensors: dict[str, torch.Tensor]
+    tensors: dict[str, Tensor]
+    inputs: TrainingInputs | None
+
+    def reading(self) -> AbstractContextManager[None]:
+        """A block in which any error is the file's."""
+        return _reading(self.path)
+
+    def last_observations(self) -> dict[str, Any]:
+        """The model's attributes that `shows_vec_normalize` reads."""
+        found = {"buffer_size": self.data["buffer_size"]} if "buffer_size" in self.data else {}
+        for name in ("_last_obs", "_last_original_obs"):
+            if isinstance(field := self.data.get(name), dict):
+                found[name] = _arrays_in(base64.b64decode(field[":serialized:"]))
+        return found
 
     @property
     def exploration_rate(self) -> float:
@@ -53,7 +93,7 @@ class Archive:
 
 
 @contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _reading(path: object) -> Iterator[None]:
     try:
         yield
     except ZooBridgeError:
@@ -87,7 +127,15 @@ def open_archive(given: str | os.PathLike[str]) -> Archive:
             raise StorageError(f"{path} is no SB3 model: it has a tensor named {unnamed[0]!r}.")
         # A view can be far larger than the memory behind it.
         _check_size(path, sum(4 * tensor.numel() for tensor in tensors.values()), MAX_WEIGHT_BYTES)
-        return Archive(path, data, tensors)
+        return Archive(path, data, tensors, read_inputs(path))
+
+
+def read_inputs(file: Path | IO[bytes]) -> TrainingInputs | None:
+    """What a model of ours has saved of its wrappers and their statistics."""
+    with _reading(getattr(file, "name", "The file")), zipfile.ZipFile(file) as archive:
+        if INPUTS_MEMBER not in archive.namelist():
+            return None
+        return TrainingInputs.decode(_member(archive, INPUTS_MEMBER, MAX_WEIGHT_BYTES))
 
 
 def _member(archive: zipfile.ZipFile, name: str, limit: int) -> bytes:
@@ -108,62 +156,130 @@ def _check_size(path: object, size: int, limit: int) -> None:
         )
 
 
-def read_archive(archive: Archive) -> TorchActor:
-    """The policy as the readable fields describe it; else `UntranslatableError`."""
-    with _reading(archive.path):
+def belongs_to_actor(name: str) -> bool:
+    """Whether the tensor of this name has a part in choosing actions."""
+    return not name.startswith(_TRAINING_ONLY)
+
+
+def rebuild_policy(archive: Archive) -> BasePolicy:
+    """A stock policy that has the saved actor, and no critic to speak of.
+
+    Raises:
+        UntranslatableError: The readable fields and the tensors do not describe one.
+    """
+    with archive.reading():
         data, settings = archive.data, archive.data["policy_kwargs"]
         module = data["policy_class"].get("__module__")
-        if module not in FAMILIES:
+        if module not in _POLICIES:
             raise UntranslatableError(f"its policy class comes from {module}")
-        extractor = settings.get("features_extractor_class")
-        is_grid = _class_name(extractor or "") == f"{GridCNN.__module__}.{GridCNN.__name__}"
-        if extractor is not None and not is_grid and _class_name(extractor) not in EXTRACTORS:
-            raise UntranslatableError(f"its features extractor is {extractor}")
+        seen, done = read_space(data["observation_space"]), read_action_space(data["action_space"])
+        kind, tensors = _POLICIES[module], _actor_tensors(archive.tensors)
+        if "lstm_actor.weight_ih_l0" in tensors:
+            kind = RecurrentActorCriticPolicy
+        elif kind is ActorCriticPolicy and len(tensors["action_net.bias"]) == 2 * getattr(
+            done, "n", 0
+        ):
+            kind = MaskableActorCriticPolicy  # which has two logits for each bit
+        options = _layers(kind, tensors, settings) | _extractor(seen, tensors, settings)
+        with torch.random.fork_rng(devices=[]), _NoLargerThan(tensors):
+            policy = kind(seen, done, lambda _: 0.0, **options)
+        own = _actor_tensors(policy.state_dict())
+        differing = {(name, one.shape) for name, one in own.items()} ^ {
+            (name, one.shape) for name, one in tensors.items()
+        }
+        if differing:
+            raise UntranslatableError(f"its tensor {min(differing)[0]} fits no stock policy")
+        policy.load_state_dict(tensors, strict=False)
+        return policy
+
+
+def _actor_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Under today's names, and each only once."""
+    actor = {name: one for name, one in tensors.items() if belongs_to_actor(name)}
+    # Before SB3 1.8, actor and critic could share their first layers.
+    shared = 2 * len(layer_widths(actor, "mlp_extractor.shared_net"))
+    renamed = {}
+    for name, tensor in sorted(actor.items(), key=lambda item: item[0].startswith("pi_")):
+        if layer := re.fullmatch(r"mlp_extractor\.(shared|policy)_net\.(\d+)(.*)", name):
+            place = int(layer[2]) + shared * (layer[1] == "policy")
+            name = f"mlp_extractor.policy_net.{place}{layer[3]}"
+        renamed[name.removeprefix("pi_")] = tensor
+    return renamed
+
+
+def layer_widths(tensors: Mapping[str, Any], sequence: str) -> list[int]:
+    """Of the layers of a `Sequential` in which an activation follows each."""
+    names = (f"{sequence}.{2 * number}.bias" for number in itertools.count())
+    return [len(tensors[name]) for name in itertools.takewhile(tensors.__contains__, names)]
+
+
+def _layers(kind: type, tensors: Mapping[str, Tensor], settings: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that build what follows the extractor."""
+    options: dict[str, Any] = {"normalize_images": _flag(settings, "normalize_images", True)}
+    if (printed := settings.get("activation_fn")) is not None:
+        match = re.fullmatch(r"<class 'torch\.nn\.modules\.\w+\.(\w+)'>", printed)
+        if match is None or match[1] not in ACTIVATIONS:
+            raise UntranslatableError(f"its activation is {printed}")
+        options["activation_fn"] = getattr(torch.nn, match[1])
+    log_std = tensors.get("log_std", tensors.get("actor.log_std"))
+    if log_std is not None and log_std.ndim == 2:
+        options |= {"use_sde": True, "use_expln": _flag(settings, "use_expln", False)}
+        if kind is SACPolicy:
+            options["clip_mean"] = float(settings.get("clip_mean", 2.0))
+        else:
+            options |= {"full_std": log_std.shape[1] > 1}
+            options |= {"squash_output": _flag(settings, "squash_output", False)}
+    if kind is DQNPolicy:
+        return options | {"net_arch": layer_widths(tensors, "q_net.q_net")[:-1]}
+    if kind in (SACPolicy, TD3Policy):
+        widths = layer_widths(tensors, "actor.latent_pi" if kind is SACPolicy else "actor.mu")
+        hidden = widths if kind is SACPolicy else widths[:-1]
+        return options | {"net_arch": {"pi": hidden, "qf": []}, "n_critics": 1}
+    if kind is RecurrentActorCriticPolicy:
         if set(settings.get("lstm_kwargs") or ()) - {"dropout"}:
             raise UntranslatableError(f"its LSTM has the settings {settings['lstm_kwargs']}")
-        source = TorchActor(
-            family=FAMILIES[module],
-            interface=Interface(
-                read_inputs(data["observation_space"]), read_actions(data["action_space"])
-            ),
-            tensors={
-                name: np.asarray(tensor.detach().float())
-                for name, tensor in archive.tensors.items()
-                if belongs_to_actor(name)
-            },
-            activation=_activation(FAMILIES[module], settings.get("activation_fn")),
-            normalize_images=_flag(settings, "normalize_images", True),
-            squash_output=_flag(settings, "squash_output", False),
-            use_expln=_flag(settings, "use_expln", False),
-            clip_mean=float(settings.get("clip_mean", 2.0)),
-            exploration_rate=archive.exploration_rate,
-        )
-        return _with_grid_cnn(source) if is_grid else source
+        options |= {"shared_lstm": True, "enable_critic_lstm": False}
+        options["lstm_hidden_size"] = tensors["lstm_actor.weight_hh_l0"].shape[1]
+        options["n_lstm_layers"] = sum(name.startswith("lstm_actor.weight_hh") for name in tensors)
+    widths = layer_widths(tensors, "mlp_extractor.policy_net")
+    return options | {"net_arch": {"pi": widths, "vf": []}, "ortho_init": False}
 
 
-def _with_grid_cnn(source: TorchActor) -> TorchActor:
-    """Our own extractor needs no pickle either: its tensors tell its layers."""
-    (part,) = source.interface.inputs
-    # The actor's extractor may be there under two names.
-    prefix = next(name for name in source.tensors if in_extractor(name)).partition("extractor.")[0]
-    own = {
-        name.partition("extractor.")[2]: torch.from_numpy(tensor)
-        for name, tensor in source.tensors.items()
-        if name.startswith(f"{prefix}extractor.")
-    }
-    if math.prod(part.shape) > MAX_WEIGHT_BYTES // 2**10:
-        raise UntranslatableError(f"its grid has the shape {part.shape}")
-    space = Box(0, 255, part.shape, np.uint8 if part.image else np.float32)
-    owner = torch.nn.ModuleDict({"features_extractor": GridCNN._holding(space, own)})
-    graph, weights = trace_extractors(owner, [*owner.values()], [part])
-    return dataclasses.replace(
-        source,
-        tensors={name: one for name, one in source.tensors.items() if not in_extractor(name)},
-        extractor=graph,
-        extractor_weights={
-            name: as_array(tensor, in_32_bits=True) for name, tensor in weights.items()
-        },
-    )
+def _extractor(
+    space: Space, tensors: Mapping[str, Tensor], settings: dict[str, Any]
+) -> dict[str, Any]:
+    """The arguments that build the features extractor, whose tensors tell its sizes."""
+    printed = settings.get("features_extractor_class")
+    if printed is not None and printed not in _EXTRACTORS:
+        raise UntranslatableError(f"its features extractor is {printed}")
+    own = {name.partition("features_extractor.")[2]: one for name, one in tensors.items()}
+    widths = [len(one) for name, one in own.items() if name.endswith("linear.0.bias")]
+    kind: type = FlattenExtractor
+    options: dict[str, Any] = {}
+    if _EXTRACTORS.get(printed or "") is GridCNN:
+        kind, options = GridCNN, GridCNN.sizes_in(own)
+    elif isinstance(space, Dict):
+        convolved = [part for key, part in space.items() if f"extractors.{key}.cnn.0.bias" in own]
+        kind, options = CombinedExtractor, {"cnn_output_dim": max(widths, default=1)}
+        options["normalized_image"] = not all(map(is_image_space, convolved))
+    elif widths:
+        kind, options = NatureCNN, {"features_dim": widths[0], "normalized_image": True}
+    return {"features_extractor_class": kind, "features_extractor_kwargs": options}
+
+
+class _NoLargerThan(TorchFunctionMode):
+    """A file that claims a huge observation gets no memory for the layer that would read it."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self._limit = 2 * sum(one.numel() for one in tensors.values()) + 2**16
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if func is torch.empty and math.prod(np.ravel(args).tolist()) > self._limit:
+            raise UntranslatableError("its weights are too few for its spaces")
+        return func(*args, **(kwargs or {}))
 
 
 def _flag(settings: dict[str, object], name: str, default: bool) -> bool:
@@ -173,25 +289,12 @@ def _flag(settings: dict[str, object], name: str, default: bool) -> bool:
     return bool(value)
 
 
-def _class_name(printed: str) -> str:
-    return printed.removeprefix("<class '").removesuffix("'>")
-
-
-def _activation(family: str, printed: str | None) -> str:
-    if printed is None:
-        return "Tanh" if family == "actor_critic" else "ReLU"
-    match = re.fullmatch(r"torch\.nn\.modules\.\w+\.(\w+)", _class_name(printed))
-    if match is None or match[1] not in ACTIVATIONS:
-        raise UntranslatableError(f"its activation is {printed}")
-    return match[1]
-
-
 def unpickle_policy(archive: Archive) -> BasePolicy:
     """The torch policy, built by running the file's pickles."""
     from stable_baselines3.common.save_util import json_to_data
 
     needed = ("policy_class", "observation_space", "action_space", "policy_kwargs")
-    with _reading(archive.path), torch.random.fork_rng(devices=[]):
+    with archive.reading(), torch.random.fork_rng(devices=[]):
         data = json_to_data(json.dumps({name: archive.data[name] for name in needed}))
         build, observation_space, action_space, settings = (data[name] for name in needed)
         if archive.data.get("use_sde"):
@@ -199,3 +302,82 @@ def unpickle_policy(archive: Archive) -> BasePolicy:
         policy = build(observation_space, action_space, lambda _: 0.0, **settings)
         policy.load_state_dict(archive.tensors)
         return policy
+
+
+def shows_vec_normalize(space: Space, attributes: Mapping[str, Any]) -> bool:
+    """Whether a model's last observations suggest that it trained under `VecNormalize`.
+
+    An on-policy model keeps `_last_original_obs` only then. An off-policy one always does: under
+    `VecNormalize` it is `_last_obs` before normalizing, and otherwise the observation before that.
+    """
+    original, last = (attributes.get(name) for name in ("_last_original_obs", "_last_obs"))
+    if original is None or "buffer_size" not in attributes:
+        return original is not None
+    if last is None:
+        return False
+    parts = space.spaces if isinstance(space, Dict) else {None: space}
+    arrays = [one if isinstance(one, Mapping) else {None: one} for one in (original, last)]
+    return any(
+        _looks_normalized(part, arrays[0][key], arrays[1][key])
+        for key, part in parts.items()
+        if isinstance(part, Box)
+    )
+
+
+def _looks_normalized(space: Box, original: np.ndarray, last: np.ndarray) -> bool:
+    """Where the evidence is weak, it says yes, since that only makes the user confirm."""
+    if last.dtype != np.float32 or np.array_equal(original, last):
+        return False
+    original, last = (one.reshape(len(one), -1).astype(float) for one in (original, last))
+    low, high = space.low.ravel().astype(float), space.high.ravel().astype(float)
+    if space.dtype != np.float32 or (last < low - 1e-3).any() or (last > high + 1e-3).any():
+        return True
+    # Normalizing would not leave a value as it was, whole numbers, or a cosine beside its sine.
+    kept = (last == original) & (last != 0)
+    on_circle = np.isclose(np.hypot(last[:, :-1], last[:, 1:]), 1, rtol=0, atol=2e-7).all(0)
+    if kept.any() or (last == last.round()).all() or on_circle.any():
+        return False
+    varying = np.ptp(original, axis=0) > 0
+    if len(last) > 2 and varying.any():  # normalizing keeps each feature's ranks and gaps
+        centred = [(one - one.mean(0))[:, varying] for one in (original, last)]
+        sizes = [np.linalg.norm(one, axis=0) + 1e-30 for one in centred]
+        return ((centred[0] * centred[1]).sum(0) / (sizes[0] * sizes[1]) > 0.9999).mean() >= 0.75
+    used = (original != 0) | (last != 0)
+    near = np.abs(last - original) < 0.04 * np.maximum(np.abs(original), (high - low).clip(max=1))
+    one_step_apart = near[used].sum() >= max(min(used.sum(), 2), used.sum() / 2)
+    too_small = chdtr(used.sum(), np.square(last).sum()) < 1e-3  # for standard normal values
+    chance_to_fit = np.prod(ndtr(high) - ndtr(low)) ** len(last)
+    return not (one_step_apart or too_small) and bool(chance_to_fit > 0.02)
+
+
+class _Inert(dict):
+    """What every class and function in a pickle becomes. It only keeps what it is given."""
+
+    def __init__(self, *arguments: object) -> None:
+        self.parts = list(arguments)
+
+    def __setstate__(self, state: Sequence[object]) -> None:
+        self.parts += state
+
+
+class _InertUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> type:
+        return _Inert
+
+
+def _arrays_in(data: bytes) -> Any:
+    """The array, or dict of arrays, that a pickle holds. None of its code runs."""
+
+    def array(found: Any) -> Any:
+        if len(found):
+            return {key: array(part) for key, part in found.items()}
+        content, shape, dtype = (
+            [part for part in found.parts if isinstance(part, kinds)][-1]
+            for kinds in (bytes | bytearray, tuple, _Inert)
+        )
+        return np.frombuffer(content, dtype.parts[0]).reshape(shape)
+
+    try:
+        return array(_InertUnpickler(io.BytesIO(data)).load())
+    except Exception:  # it is no array, so it shows nothing but that it is there
+        return np.zeros(0)

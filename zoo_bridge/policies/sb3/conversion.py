@@ -1,31 +1,61 @@
-"""`from_sb3`: a translation where that is exact, else the host path, else an error."""
+"""`from_sb3`: a checked translation, else the host path, with the inputs that the model knows."""
 
+import dataclasses
 import os
 import pickle
 import sys
-import warnings
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
+import jax
+import numpy as np
+
+from zoo_bridge.core.env import Statistics
 from zoo_bridge.core.errors import (
+    IncompatibleError,
     InvalidArgumentError,
     StorageError,
     UnsupportedError,
     import_extra,
 )
+from zoo_bridge.core.normalizer import Normalizer
+from zoo_bridge.core.spaces import bounds, space_leaves
 from zoo_bridge.policies.base import Policy
+from zoo_bridge.policies.inputs import RUNNING, Inputs, common_bound, outermost_normalizer
 from zoo_bridge.policies.normalized import NormalizedPolicy
-from zoo_bridge.policies.sb3.architecture import UntranslatableError
+from zoo_bridge.policies.sb3.architecture import Interface
+from zoo_bridge.policies.sb3.graph import UntranslatableError
 from zoo_bridge.policies.sb3.hosted import HostedSB3Policy
-from zoo_bridge.policies.sb3.training import running_normalizer
-from zoo_bridge.policies.sb3.translation import translate
+from zoo_bridge.policies.sb3.training import (
+    TrainingInputs,
+    is_from_a_library,
+    vec_normalize_moments,
+)
 
 if TYPE_CHECKING:
     from stable_baselines3.common.base_class import BaseAlgorithm
     from stable_baselines3.common.policies import BasePolicy
     from stable_baselines3.common.vec_env import VecNormalize
 
-_Statistics: TypeAlias = "VecNormalize | str | os.PathLike[str] | Literal[False] | None"
-_KNOWN_ALGORITHMS = ("stable_baselines3.", "sb3_contrib.", "zoo_bridge.fused.")
+_Statistics: TypeAlias = (
+    "VecNormalize | Statistics | str | os.PathLike[str] | Literal[False] | None"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Model:
+    """A live or saved model.
+
+    Attributes:
+        inputs: What it trained on, as far as that is known.
+        lost: The wrapper whose statistics it needs and does not have, if any.
+    """
+
+    policy: "BasePolicy"
+    exploration_rate: float
+    inputs: TrainingInputs
+    lost: str | None
 
 
 def from_sb3(
@@ -34,23 +64,27 @@ def from_sb3(
     *,
     vec_normalize: _Statistics = None,
     trust: bool = False,
+    check_wrappers: bool = True,
 ) -> Policy:
     """A frozen copy of an SB3 policy that runs in JAX, or on the host if it cannot be translated.
 
-    A live model that trains under `RunningNormalizeObservation` takes a copy of its moments along.
+    It takes the model's running statistics along, and a record of the wrappers that it trained in.
 
     Args:
         model_or_zip_path: A model, its `policy`, or the path of its `.zip`.
         deterministic: As in SB3's `predict`. A masked action is never chosen.
-        vec_normalize: The `VecNormalize` that the model trained with, or with `trust` the path of
-            its file. By default a live model's own is used. False means none.
-        trust: Allow pickles to run. A `.zip` with custom parts needs it.
+        vec_normalize: The statistics of a model that does not carry them: its `VecNormalize`, an
+            adapter's `get_statistics()`, or the file of either. False means that it had none.
+        trust: Allow pickles to run. A `.zip` with custom parts needs it, and so does the file of
+            a `VecNormalize`.
+        check_wrappers: With False, the copy plays in any game whose spaces fit.
 
     Returns:
         A policy of one observation, which further training of the model does not change.
 
     Raises:
         StorageError: If the file is missing or damaged.
+        IncompatibleError: If the model trained on normalized observations, and has no statistics.
         UnsupportedError: If the file needs `trust`, or the model has a `predict` of its own.
 
     Examples:
@@ -61,29 +95,26 @@ def from_sb3(
         >>> policy.probabilities((), model.observation_space.sample(), None).shape
         (3,)
     """
-    model, deterministic = model_or_zip_path, bool(deterministic)
-    if isinstance(model, str | os.PathLike):
-        return _from_file(model, deterministic, vec_normalize, trust)
-    if not is_sb3(model):
+    source = model_or_zip_path
+    if isinstance(source, str | os.PathLike):
+        model = _saved(source, trust)
+    elif is_sb3(source):
+        model = _live(source)
+    else:
         raise InvalidArgumentError(
-            f"from_sb3 takes an SB3 model, its policy or the path of its .zip, not {model!r}."
+            f"from_sb3 takes an SB3 model, its policy or the path of its .zip, not {source!r}."
         )
-    from stable_baselines3.common.policies import BasePolicy
+    from zoo_bridge.policies.sb3.translation import translate
 
-    if isinstance(model, BasePolicy):
-        return _from_live(model, 0.0, _statistics(vec_normalize, trust, False), deterministic)
-    if not model.predict.__module__.startswith(_KNOWN_ALGORITHMS):
-        raise UnsupportedError(
-            f"{type(model).__name__} has a `predict` of its own, which a copy of its policy would "
-            "lack. Pass model.policy to do without it, or call it from a HostPolicy."
-        )
-    if vec_normalize is None:
-        vec_normalize = model.get_vec_normalize_env()
-    statistics = _statistics(vec_normalize, trust, _was_normalized(vars(model)))
-    rate = float(getattr(model, "exploration_rate", 0.0))
-    policy = _from_live(model.policy, rate, statistics, deterministic)
-    normalizer = running_normalizer(model)
-    return policy if normalizer is None else NormalizedPolicy(policy, normalizer)
+    record, outer, inner = _resolved(model, _statistics(vec_normalize, trust))
+    arguments = model.policy, model.exploration_rate, inner, bool(deterministic)
+    policy: Policy
+    try:
+        policy = translate(*arguments)
+    except UntranslatableError as reason:
+        policy = HostedSB3Policy(*arguments, str(reason))
+    policy = policy.with_inputs(record if check_wrappers else Inputs())
+    return policy if outer is None else NormalizedPolicy(policy, outer)
 
 
 def is_sb3(candidate: object) -> bool:
@@ -96,68 +127,168 @@ def is_sb3(candidate: object) -> bool:
     return isinstance(candidate, BaseAlgorithm | BasePolicy)
 
 
-def _from_live(
-    policy: "BasePolicy", rate: float, statistics: "VecNormalize | None", deterministic: bool
-) -> Policy:
-    from zoo_bridge.policies.sb3.live import read_live
+def _live(model: Any) -> _Model:
+    from stable_baselines3.common.policies import BasePolicy
 
-    try:
-        return translate(read_live(policy, rate), statistics, deterministic)
-    except UntranslatableError as reason:
-        return HostedSB3Policy(policy, rate, statistics, deterministic, str(reason))
+    if isinstance(model, BasePolicy):
+        return _from_traces(model, 0.0, getattr(model.action_space, "zoo_bridge", None), {})
+    if not is_from_a_library(model.predict):
+        raise UnsupportedError(
+            f"{type(model).__name__} has a `predict` of its own, which a copy of its policy would "
+            "lack. Pass model.policy to do without it, or call it from a HostPolicy."
+        )
+    policy, rate = model.policy, float(getattr(model, "exploration_rate", 0.0))
+    mark, venv = getattr(model.action_space, "zoo_bridge", None), model.get_env()
+    inputs = model.training_inputs() if hasattr(model, "training_inputs") else None
+    if inputs is None and venv is None:
+        return _from_traces(policy, rate, mark, vars(model))
+    inputs = inputs or TrainingInputs.of(venv, _takes_masks(policy))
+    lost = inputs.blank if model.num_timesteps else None
+    # SB3 has put it into a new environment, which may lack what the old one had.
+    if model.num_timesteps and venv is not None and model._last_obs is None and not lost:
+        before = _from_traces(policy, rate, mark, vars(model))
+        if before.lost == "VecNormalize" and inputs.vec_normalize is None:
+            return before
+    return _Model(policy, rate, inputs, lost)
 
 
-def _from_file(
-    path: str | os.PathLike[str], deterministic: bool, vec_normalize: _Statistics, trust: bool
-) -> Policy:
+def _saved(path: str | os.PathLike[str], trust: bool) -> _Model:
     import_extra("stable_baselines3", "sb3", "Reading an SB3 model")
-    from zoo_bridge.policies.sb3.archive import open_archive, read_archive, unpickle_policy
+    from zoo_bridge.policies.sb3.archive import open_archive, rebuild_policy, unpickle_policy
 
     archive = open_archive(path)
-    statistics = _statistics(vec_normalize, trust, _was_normalized(archive.data))
     try:
-        return translate(read_archive(archive), statistics, deterministic)
+        policy = rebuild_policy(archive)
     except UntranslatableError as reason:
         if not trust:
             raise UnsupportedError(
                 f"{archive.path} cannot be imported without running its pickles: {reason}. "
                 "If you trust the file, use from_sb3(path, trust=True), or pass the live model."
             ) from reason
-    return _from_live(unpickle_policy(archive), archive.exploration_rate, statistics, deterministic)
+        policy = unpickle_policy(archive)
+    if archive.inputs is not None:
+        return _Model(policy, archive.exploration_rate, archive.inputs, None)
+    with archive.reading():
+        mark = archive.data["action_space"].get("zoo_bridge")
+        return _from_traces(policy, archive.exploration_rate, mark, archive.last_observations())
 
 
-def _was_normalized(attributes: dict[str, object]) -> bool:
-    # An off-policy model, which has a buffer size, keeps this observation in any case.
-    return attributes.get("_last_original_obs") is not None and "buffer_size" not in attributes
+def _from_traces(
+    policy: "BasePolicy", rate: float, mark: Mapping[str, Any] | None, attributes: Mapping[str, Any]
+) -> _Model:
+    """A model of which only SB3's attributes are left, and the mark on our adapters' actions."""
+    from zoo_bridge.policies.sb3.archive import shows_vec_normalize
+
+    if mark is None:
+        sides = [bounds(leaf) for _, leaf in space_leaves(policy.observation_space)]
+        record = Inputs(scaled_to=common_bound(sides))
+    else:
+        record = Inputs.from_json({**mark, "masked": mark.get("masks") and _takes_masks(policy)})
+    normalized = (mark or {}).get("vec_normalize")
+    if normalized is None:
+        normalized = shows_vec_normalize(policy.observation_space, attributes)
+    running = any(one["name"] == RUNNING for one in record.wrappers or ())
+    lost = RUNNING if running else "VecNormalize" if normalized else None
+    return _Model(policy, rate, TrainingInputs(record), lost)
 
 
-def _statistics(given: _Statistics, trust: bool, was_normalized: bool) -> "VecNormalize | None":
-    """The `VecNormalize` that `given` stands for, or None."""
-    if given is None and was_normalized:
-        warnings.warn(
-            "This model was trained under VecNormalize, whose statistics are not saved with it. "
-            "Pass them to from_sb3 as vec_normalize=, or vec_normalize=False if only rewards "
-            "were normalized.",
-            stacklevel=3,
+def _takes_masks(policy: "BasePolicy") -> bool:
+    return hasattr(getattr(policy, "action_dist", None), "apply_masking") or getattr(
+        policy, "needs_masks", False
+    )
+
+
+def _resolved(model: _Model, given: Any) -> tuple[Inputs, Normalizer | None, Normalizer | None]:
+    """The policy's record, its normalizer in the game's spaces, and the one in its own."""
+    record, outer, moments = (
+        model.inputs.record,
+        model.inputs.normalizer,
+        model.inputs.vec_normalize,
+    )
+    if given is None and model.lost:
+        raise IncompatibleError(
+            f"This model seems to have trained under {model.lost}, and comes without its "
+            "statistics, so it would see other numbers than it learned on. Pass them to from_sb3 "
+            "as vec_normalize=, or vec_normalize=False if its observations were not normalized. "
+            "The models of zoo_bridge.fused save their statistics with them."
         )
-    if given is None or given is False:
+    running = outermost_normalizer(record.wrappers or ())
+    interface, inner = Interface.of(model.policy), None
+    if given is not None:
+        record = dataclasses.replace(record, scaled_to=0.0)
+        outer = None if model.lost == RUNNING else outer
+    if isinstance(given, Mapping):
+        if running is None and record.wrappers is not None:
+            return dataclasses.replace(record, statistics=given), None, None
+        outer, inner = None, _from_statistics(given, interface, running)
+    elif given is not None:
+        moments = given and vec_normalize_moments(given)
+    if moments and moments["observation"] and inner is None:
+        inner = _from_moments(moments, interface)
+    if given is False and model.lost == RUNNING:
+        return dataclasses.replace(record, wrappers=None), None, inner
+    if running is not None:
+        others = [one for one in record.wrappers or () if one is not running]
+        record = dataclasses.replace(record, wrappers=others, statistics={})
+    return record, outer, inner
+
+
+def _from_moments(saved: Mapping[str, Any], interface: Interface) -> Normalizer:
+    if not saved["usual"]:
+        raise UnsupportedError("Its VecNormalize normalizes in a way of its own. Use SB3's.")
+    return _by_input(interface, saved["observation"], float(saved["clip"]), float(saved["epsilon"]))
+
+
+def _from_statistics(
+    statistics: Statistics, interface: Interface, wrapper: Mapping[str, Any] | None
+) -> Normalizer | None:
+    if "observation" not in statistics:
         return None
+    mean, var = (statistics["observation"][name] for name in ("mean", "var"))
+    moments = {"observation": {"mean": mean, "var": var}}
+    if isinstance(mean, Mapping):
+        moments = {f"observation.{key}": {"mean": mean[key], "var": var[key]} for key in mean}
+    settings = {"clip": 10.0, "epsilon": 1e-8} | (wrapper["arguments"] if wrapper else {})
+    return _by_input(interface, moments, settings["clip"], settings["epsilon"])
+
+
+def _by_input(
+    interface: Interface, moments: Mapping[str, Any], clip: float, epsilon: float
+) -> Normalizer:
+    names = [part.name for part in interface.inputs]
+    if not moments.keys() <= set(names):
+        raise IncompatibleError(
+            f"There are statistics of shape {jax.tree.map(np.shape, moments)}, but the policy "
+            f"observes {names}. Pass those that the model trained with."
+        )
+
+    def tree(field: str) -> Any:
+        parts = {part.key: moments.get(part.name, {}).get(field) for part in interface.inputs}
+        return parts.get(None, parts)
+
+    return Normalizer.from_float64(tree("mean"), tree("var"), clip, epsilon)
+
+
+def _statistics(given: _Statistics, trust: bool) -> Any:
+    """None, False, a `VecNormalize` or an adapter's statistics."""
     from stable_baselines3.common.vec_env import VecNormalize
 
+    from zoo_bridge.wrappers import load_statistics
+
     if isinstance(given, str | os.PathLike):
-        given = _unpickle_statistics(given, trust)
-    if not isinstance(given, VecNormalize):
+        is_ours = Path(given).suffix == ".safetensors"
+        given = load_statistics(given) if is_ours else _unpickled(given, trust)
+    if isinstance(given, VecNormalize) and not getattr(type(given), "changes_play", True):
+        return given.get_statistics()  # it stands for an adapter's
+    if not (given is None or given is False or isinstance(given, VecNormalize | Mapping)):
         raise InvalidArgumentError(
-            f"vec_normalize takes a VecNormalize, the path of its file or False, not {given!r}."
-        )
-    if type(given).normalize_obs.__module__ != "stable_baselines3.common.vec_env.vec_normalize":
-        raise UnsupportedError(
-            f"{type(given).__name__} normalizes in a way of its own. Use SB3's VecNormalize."
+            "vec_normalize takes a VecNormalize, an adapter's statistics, the path of a file of "
+            f"either, or False, not {given!r}."
         )
     return given
 
 
-def _unpickle_statistics(path: str | os.PathLike[str], trust: bool) -> "VecNormalize":
+def _unpickled(path: str | os.PathLike[str], trust: bool) -> Any:
     if not trust:
         raise UnsupportedError(
             f"{path} is a pickle, which can run any code. If you trust it, pass trust=True; "

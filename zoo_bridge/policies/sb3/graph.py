@@ -1,7 +1,9 @@
-"""A torch module as data: the calls that it makes, which JAX can run and a pool can store."""
+"""A torch network as data: the calls that it makes, which JAX can run and a pool can store."""
 
+import collections
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,71 +11,99 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from zoo_bridge.policies.sb3.operations import OPERATIONS, linear
+from zoo_bridge.core.errors import UnsupportedError
+from zoo_bridge.core.node import PyTree
+from zoo_bridge.policies.sb3.operations import (
+    OPERATIONS,
+    RANDOM_OPERATIONS,
+    Chance,
+    Indexed,
+    linear,
+)
 
+CONSTANT = "constant."  # starts the names of weights that are neither parameters nor buffers
 Call = tuple[str, tuple[Any, ...], tuple[tuple[str, Any], ...]]  # operation, arguments, keywords
+Named = tuple[tuple[str, str], ...]
+
+
+class UntranslatableError(UnsupportedError):
+    """JAX cannot be trusted to do what torch does here. The message completes "because ..."."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Graph:
-    """Calls of `OPERATIONS` on batches, in order. It is hashable and equal by value.
+    """Calls of `OPERATIONS` on a batch of one size, in order. It is hashable and equal by value.
 
-    In an argument, "@name" is a weight, and "%3" a value. Values are numbered as they appear: the
-    inputs first, then each call's results.
+    In an argument, "$name" is an input, "@name" a weight under its name in torch, "%3.0" the first
+    result of call 3, and "=inf" a number that JSON cannot hold.
+
+    Attributes:
+        writes: The buffers that a run overwrites, such as running means, with their new values.
     """
 
     calls: tuple[Call, ...]
-    outputs: tuple[str, ...]
-    # The weights that a run in training mode overwrites, such as running means, and their values.
-    writes: tuple[tuple[str, str], ...] = ()
+    outputs: Named
+    writes: Named = ()
 
     def __call__(
-        self, weights: Mapping[str, Array], inputs: Sequence[Array], key: Array | None = None
-    ) -> tuple[list[Array], dict[str, Array]]:
-        """The outputs and the overwritten weights. Only dropout needs the `key`."""
-        values = list(inputs)
+        self,
+        weights: Mapping[str, Array],
+        inputs: Mapping[str, PyTree],
+        chance: Chance | None = None,
+    ) -> tuple[dict[str, Array], dict[str, Array]]:
+        """The outputs, which are NaN after an index that torch refuses, and the new buffers."""
+        values = {f"${name}": value for name, value in inputs.items()}
+        values |= {f"@{name}": value for name, value in weights.items()}
+        valid = []
 
         def read(argument: Any) -> Any:
             if isinstance(argument, tuple):
                 return tuple(map(read, argument))
-            if isinstance(argument, str) and argument.startswith(("@", "%")):
-                return weights[argument[1:]] if argument[0] == "@" else values[int(argument[1:])]
+            if isinstance(argument, str) and argument.startswith(("$", "@", "%", "=")):
+                return float(argument[1:]) if argument[0] == "=" else values[argument]
             return argument
 
-        ready = self._first_layers(weights, inputs)
         for index, (name, arguments, keywords) in enumerate(self.calls):
+            if f"%{index}.0" in values:
+                continue
+            if siblings := self._sibling_layers.get(index):
+                layers = [read(self.calls[one][1][1:]) for one in siblings]
+                products = _as_one_product(read(arguments[0]), layers)
+                values.update(zip((f"%{one}.0" for one in siblings), products, strict=True))
+                continue
             options = dict(read(keywords))
-            if name == "dropout" and key is not None:
-                key, options["key"] = jax.random.split(key)
-            if index in ready:
-                values.append(ready[index])
-            else:
-                values += jax.tree.leaves(OPERATIONS[name](*read(arguments), **options))
-        return list(read(self.outputs)), dict(read(self.writes))
+            if name in RANDOM_OPERATIONS and chance is not None:
+                options["chance"] = chance._replace(key=jax.random.fold_in(chance.key, index))
+            results = OPERATIONS[name](*read(arguments), **options)
+            if isinstance(results, Indexed):
+                results, within = results
+                valid.append(within)
+            values.update({f"%{index}.{n}": one for n, one in enumerate(jax.tree.leaves(results))})
+        outputs = {name: read(value) for name, value in self.outputs}
+        if valid:
+            all_valid = jnp.stack(valid).all()
+            outputs = {name: jnp.where(all_valid, one, jnp.nan) for name, one in outputs.items()}
+        return outputs, {name: read(value) for name, value in self.writes}
 
-    def _first_layers(
-        self, weights: Mapping[str, Array], inputs: Sequence[Array]
-    ) -> dict[int, Array]:
-        """The results of the linear layers that read the same input, by their calls' places.
+    @property
+    def is_random(self) -> bool:
+        return any(name in RANDOM_OPERATIONS for name, _, _ in self.calls)
+
+    @functools.cached_property
+    def _sibling_layers(self) -> dict[int, list[int]]:
+        """The calls of linear layers that read the same value, by the first of them.
 
         An actor's and a critic's first layers are up to a quarter faster as one product.
         """
-        same = {f"%{place}" for place, input in enumerate(inputs) if input is inputs[0]}
-        layers = {
-            index: [weights[part[1:]] for part in arguments[1:]]
-            for index, (name, arguments, _) in enumerate(self.calls)
-            if name == "linear"
-            and arguments[0] in same
-            and [str(part)[0] for part in arguments] == [*"%@@"]
-        }
-        if len(layers) < 2:
-            return {}
-        matrices, biases = zip(*layers.values(), strict=True)
-        product = linear(inputs[0], jnp.concatenate(matrices))
-        parts = jnp.split(product, np.cumsum([len(bias) for bias in biases])[:-1], axis=-1)
-        return {index: part + bias for index, part, bias in zip(layers, parts, biases, strict=True)}
+        readers = collections.defaultdict(list)
+        for index, (name, arguments, _) in enumerate(self.calls):
+            if name == "linear" and [str(part)[0] for part in arguments[1:]] == ["@", "@"]:
+                readers[arguments[0]].append(index)
+        return {calls[0]: calls for calls in readers.values() if len(calls) > 1}
 
-    @property
-    def mixes_rows(self) -> bool:
-        """Whether a row's output depends on the other rows of its batch."""
-        return any(name == "batch_norm" and ("training", True) in kw for name, _, kw in self.calls)
+
+def _as_one_product(input: Array, layers: list[tuple[Array, Array]]) -> list[Array]:
+    matrices, biases = zip(*layers, strict=True)
+    product = linear(input, jnp.concatenate(matrices))
+    parts = jnp.split(product, np.cumsum([len(bias) for bias in biases])[:-1], axis=-1)
+    return [part + bias for part, bias in zip(parts, biases, strict=True)]

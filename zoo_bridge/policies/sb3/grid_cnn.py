@@ -4,9 +4,8 @@ Saved models name this module.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Self
+from typing import Any
 
-import torch
 from gymnasium import Space
 from gymnasium.spaces import Box
 from stable_baselines3.common.preprocessing import is_image_space
@@ -65,15 +64,16 @@ class GridCNN(BaseFeaturesExtractor):
         self.convolutions = nn.Sequential(*layers)
         self.linear = nn.Linear(rows * columns * depth, self.features_dim)
 
-    @classmethod
-    def _holding(cls, observation_space: Space, tensors: Mapping[str, Tensor]) -> Self:
-        """The extractor whose `state_dict` this is."""
-        filters = [tensors[f"convolutions.{2 * n}.weight"] for n in range(len(tensors) // 2 - 1)]
-        sizes = [len(one) for one in filters], filters[0].shape[-1] if filters else 3
-        with torch.device("meta"):  # a file that claims a huge grid gets no memory for it
-            extractor = cls(observation_space, len(tensors["linear.bias"]), *sizes)
-        extractor.load_state_dict(tensors, assign=True)
-        return extractor
+    @staticmethod
+    def sizes_in(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+        """The arguments of the extractor whose `state_dict` is among these tensors."""
+        names = (f"convolutions.{2 * number}.weight" for number in range(len(tensors)))
+        filters = [tensors[name] for name in names if name in tensors]
+        return {
+            "features_dim": len(tensors["linear.bias"]),
+            "channels": [len(one) for one in filters],
+            "kernel_size": filters[0].shape[-1] if filters else 3,
+        }
 
     def forward(self, observations: Tensor) -> Tensor:
         grids = observations.reshape(-1, *self._shape)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -11,20 +11,17 @@ from gymnasium import Space
 from zoo_bridge.core.errors import OpponentError
 from zoo_bridge.core.learnable import decode_action, encode_observation
 from zoo_bridge.core.node import PyTree
+from zoo_bridge.core.normalizer import Normalizer
 from zoo_bridge.policies.host import HostPolicy
 from zoo_bridge.policies.sb3.architecture import Interface
-from zoo_bridge.policies.sb3.statistics import normalized, with_statistics
-from zoo_bridge.policies.sb3.translation import FAMILIES
+from zoo_bridge.policies.sb3.training import is_from_a_library
+from zoo_bridge.policies.sb3.upgrade import upgraded_normalizer
 from zoo_bridge.policies.torch_state import frozen_copy
 
 if TYPE_CHECKING:
     from stable_baselines3.common.policies import BasePolicy
     from stable_baselines3.common.type_aliases import PyTorchObs
-    from stable_baselines3.common.vec_env import VecNormalize
     from torch import Tensor
-
-# SB3 policies that take the best of their scores, beside those that `FAMILIES` translates.
-_ARGMAX_MODULES = ("sb3_contrib.qrdqn.policies", "sb3_contrib.ars.policies")
 
 
 class HostedSB3Policy(HostPolicy):
@@ -34,11 +31,12 @@ class HostedSB3Policy(HostPolicy):
         self,
         policy: "BasePolicy",
         exploration_rate: float,
-        vec_normalize: "VecNormalize | None",
+        normalizer: Normalizer | None,
         deterministic: bool,
         reason: str,
     ) -> None:
-        self.interface, self.statistics = with_statistics(Interface.of(policy), vec_normalize)
+        self.interface, self.normalizer = Interface.of(policy), normalizer
+        self.interface.require_statistics(normalizer)
         self.exploration_rate, self.deterministic = exploration_rate, deterministic
         memory = None
         if shape := getattr(policy, "lstm_hidden_state_shape", None):
@@ -48,8 +46,17 @@ class HostedSB3Policy(HostPolicy):
             frozen_copy(policy).cpu(), memory, f"An SB3 policy cannot be translated: {reason}. It"
         )
 
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        """Saved states of versions 1 and 2 hold its pickle, with their form of statistics."""
+        if (statistics := attributes.pop("statistics", None)) is not None:
+            interface = attributes["interface"]
+            fields = {**vars(interface), "inputs": list(map(vars, interface.inputs))}
+            attributes["normalizer"] = upgraded_normalizer(fields, statistics)
+        vars(self).update(attributes)
+
     def fitted(self, observation_space: Space, action_space: Space) -> "HostedSB3Policy":
-        self.interface.check_fits(observation_space, action_space)
+        self.interface.check_fits(observation_space, action_space, self.normalizer)
+        self.trained_on.require_scale(observation_space)
         return self.replace(game_spaces=(observation_space, action_space))
 
     def _action_space(self, mask: PyTree) -> Space:
@@ -76,21 +83,12 @@ class HostedSB3Policy(HostPolicy):
     def _prepared(self, observations: PyTree, count: int) -> PyTree:
         if self.game_spaces is not None:
             observations = encode_observation(self.game_spaces[0], observations, (count,), np)
-        arrays = {}
-        for index, part in enumerate(self.interface.inputs):
-            array = observations if part.key is None else observations[part.key]
-            if array.ndim == 4 and array.shape[1:] != part.shape:
-                array = array.transpose(0, 3, 1, 2)
-            if part.key in self.interface.normalized:
-                clip = self.interface.clip_observation
-                array = normalized(array.astype(np.float32), self.statistics, index, clip)
-            arrays[part.key] = array
-        return arrays.get(None, arrays)
+        return self.interface.prepared(observations, self.normalizer, 1, np)
 
     def _gives_scores(self) -> bool:
         """Whether `predict` is SB3's own draw from logits or Q-values, which we can mask."""
         methods = self.player.predict, self.player._predict
-        known = all(method.__module__ in (*FAMILIES, *_ARGMAX_MODULES) for method in methods)
+        known = all(map(is_from_a_library, methods))
         return known and self._has_scores()
 
     def _has_scores(self) -> bool:
@@ -135,7 +133,8 @@ class HostedSB3Policy(HostPolicy):
         self, observations: PyTree, state: PyTree, masks: np.ndarray | None, seeds: np.ndarray
     ) -> tuple[np.ndarray, PyTree]:
         takes_masks = "action_masks" in inspect.signature(self.player.predict).parameters
-        options = {"action_masks": masks} if takes_masks else {}
+        legal = np.ones((len(seeds), sum(self.interface.actions.choices)), bool)
+        options = {"action_masks": legal if masks is None else masks} if takes_masks else {}
         actions, after = self.player.predict(
             observations, state=state, deterministic=self.deterministic, **options
         )

@@ -2,30 +2,26 @@
 
 import functools
 from collections.abc import Mapping
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium import Space
+from gymnasium.spaces import Dict
 from jax import Array
 
-from zoo_bridge.core.errors import IncompatibleError
 from zoo_bridge.core.learnable import decode_action, encode_observation
-from zoo_bridge.core.node import PyTree
+from zoo_bridge.core.node import HostOnly, PyTree
+from zoo_bridge.core.normalizer import Normalizer
 from zoo_bridge.policies.base import NetworkPolicy
-from zoo_bridge.policies.sb3 import heads
-from zoo_bridge.policies.sb3.architecture import (
-    ACTIVATIONS,
-    NATURE_CNN_STRIDES,
-    Architecture,
-    Input,
-    UntranslatableError,
-)
-from zoo_bridge.policies.sb3.operations import EXACT, convolve, lstm_cell
-from zoo_bridge.policies.sb3.statistics import normalized
+from zoo_bridge.policies.inputs import Inputs
+from zoo_bridge.policies.sb3 import distributions
+from zoo_bridge.policies.sb3.architecture import EXPLORATION_RATE, Architecture
+from zoo_bridge.policies.sb3.graph import UntranslatableError
+from zoo_bridge.policies.sb3.operations import Sequences
+from zoo_bridge.policies.sb3.upgrade import upgraded_network
 
-_SAC_LOG_STD_RANGE = (-20.0, 2.0)
-_SDE_VARIANCE_FLOOR = 1e-6
 # Each is traced apart, so a file that claims millions would never finish loading.
 _MAX_COMPONENTS = 4096
 
@@ -34,139 +30,108 @@ class SB3Policy(NetworkPolicy):
     """A frozen SB3 actor, made by `from_sb3`.
 
     It observes and acts in the model's spaces, and once `fitted`, in the game's own.
+
+    Args:
+        architecture: What it computes.
+        weights: By their names in torch. They are copied.
+        normalizer: The statistics of a `VecNormalize`, in the model's spaces.
     """
 
-    data_fields = ("weights",)
+    data_fields = ("weights", "normalizer")
 
-    def __init__(self, architecture: Architecture, weights: Mapping[str, np.ndarray]) -> None:
-        shapes = tuple(sorted((name, weight.shape) for name, weight in weights.items()))
-        _check_shapes(architecture, shapes)
+    def __init__(
+        self,
+        architecture: Architecture,
+        weights: Mapping[str, np.ndarray],
+        normalizer: Normalizer | None = None,
+    ) -> None:
+        architecture.interface.require_statistics(normalizer)
+        forms = sorted((name, weight.shape, weight.dtype) for name, weight in weights.items())
+        _check_shapes(architecture, tuple(forms))
         self.architecture = architecture
         # The CPU backend may share memory with what it is given, hence the copy.
-        self.weights = jax.device_put(
-            {name: np.array(weight, np.float32, order="C") for name, weight in weights.items()}
+        self.weights, self.normalizer = jax.device_put(
+            jax.tree.map(functools.partial(np.array, order="C"), (dict(weights), normalizer))
         )
         self.game_spaces: tuple[Space, Space] | None = None
+        self._inputs = HostOnly(Inputs())
+
+    @classmethod
+    def from_version_1(cls, fields: Mapping[str, Any], weights: Mapping[str, np.ndarray]) -> Self:
+        """The policy that was stored with this architecture, as nested dicts, and these weights."""
+        return cls(*upgraded_network(fields, weights))
 
     def fitted(self, observation_space: Space, action_space: Space) -> "SB3Policy":
-        self.architecture.interface.check_fits(observation_space, action_space)
+        self.architecture.interface.check_fits(observation_space, action_space, self.normalizer)
+        self.trained_on.require_scale(observation_space)
         return self.replace(game_spaces=(observation_space, action_space))
 
+    @property
+    def own_spaces(self) -> tuple[Space, Space]:
+        interface = self.architecture.interface
+        parts = {part.key: part.space for part in interface.inputs}
+        seen = parts[None] if None in parts else Dict(list(parts.items()))  # type: ignore[arg-type]
+        return self.game_spaces or (seen, interface.actions.space)
+
     def initial_memory(self) -> PyTree:
-        if not (layers := self.architecture.lstm_layers):
-            return ()
-        zeros = np.zeros((layers, self.weights["lstm.0.recurrent"].shape[-2]), np.float32)
-        return zeros, zeros
+        shape = self.architecture.memory
+        return (np.zeros(shape, np.float32),) * 2 if shape else ()
 
     def forward(self, memory: PyTree, observation: PyTree) -> tuple[PyTree, PyTree]:
-        architecture = self.architecture
         if self.game_spaces is not None:
             observation = encode_observation(self.game_spaces[0], observation)
-        parts = list(enumerate(architecture.interface.inputs))
-        batch = [self._preprocessed(index, part, observation) for index, part in parts]
-        if architecture.extractor is None:
-            x = jnp.concatenate(
-                [self._features(index, part, batch[index]) for index, part in parts]
-            )
-        else:
-            x = architecture.extractor(self.weights, batch)[0][0][0]
-        if architecture.lstm_layers:
-            memory, x = self._remember(memory, x)
-        for layer in range(architecture.hidden_layers):
-            x = ACTIVATIONS[architecture.activation](self._linear(f"hidden.{layer}", x))
-        return memory, self._outputs(x)
+        seen = self.architecture.interface.prepared(observation, self.normalizer, 0, jnp)
+        return run_network(self.architecture, self.weights, memory, seen)
 
     def choose(self, outputs: PyTree, mask: Array | None, key: Array) -> PyTree:
-        action = heads.choose(self.architecture, outputs, mask, key)
+        action = distributions.choose(self.architecture, outputs, mask, key)
         return action if self.game_spaces is None else decode_action(self.game_spaces[1], action)
 
     def probabilities(self, memory: PyTree, observation: PyTree, mask: Array | None) -> Array:
-        return heads.probabilities(self.architecture, self.forward(memory, observation)[1], mask)
+        outputs = self.forward(memory, observation)[1]
+        return distributions.probabilities(self.architecture, outputs, mask)
 
-    def _linear(self, name: str, x: Array) -> Array:
-        product = jnp.matmul(x, self.weights[f"{name}.weight"], precision=EXACT)
-        return product + self.weights[f"{name}.bias"]
 
-    def _preprocessed(self, index: int, part: Input, observation: PyTree) -> Array:
-        """One input, as a batch of one."""
-        architecture = self.architecture
-        x = jnp.asarray(part.taken_from(observation))
-        if x.ndim == 3 and x.shape != part.shape:
-            x = x.transpose(2, 0, 1)
-        if x.shape != part.shape:
-            raise IncompatibleError(
-                f"The policy takes one observation of shape {part.shape}, not {x.shape}. "
-                "For a batch, use jax.vmap."
-            )
-        if part.key in architecture.interface.normalized:
-            clip = architecture.interface.clip_observation
-            x = normalized(x.astype(jnp.float32), self.weights, index, clip)
-        return part.preprocessed(x[None], architecture.scale_images)
-
-    def _features(self, index: int, part: Input, x: Array) -> Array:
-        if part.key not in self.architecture.convolved:
-            return x.ravel()
-        for layer, stride in enumerate(NATURE_CNN_STRIDES):
-            kernel, bias = (
-                self.weights[f"cnn.{index}.{layer}.{end}"] for end in ("weight", "bias")
-            )
-            x = jax.nn.relu(convolve(x, kernel, bias, stride))
-        return jax.nn.relu(self._linear(f"cnn.{index}.linear", x.ravel()))
-
-    def _remember(self, memory: PyTree, x: Array) -> tuple[PyTree, Array]:
-        hiddens, cells = [], []
-        for layer, (hidden, cell) in enumerate(zip(*memory, strict=True)):
-            recurrent = jnp.matmul(hidden, self.weights[f"lstm.{layer}.recurrent"], precision=EXACT)
-            x, cell = lstm_cell(self._linear(f"lstm.{layer}", x) + recurrent, cell)
-            hiddens.append(x)
-            cells.append(cell)
-        return (jnp.stack(hiddens), jnp.stack(cells)), x
-
-    def _outputs(self, latent: Array) -> dict[str, Array]:
-        head, limit = self.architecture.head, self.architecture.clip_mean
-        values = self._linear("action", latent)
-        if head == "categorical":
-            return {"logits": values}
-        if head == "bernoulli":
-            return {"logits": jnp.stack([jnp.zeros_like(values), values], axis=1).ravel()}
-        if head == "q_values":
-            return {"logits": values, "epsilon": self.weights["epsilon"].reshape(())}
-        if head == "td3":
-            return {"mean": values}
-        if head == "gaussian":
-            std = jnp.exp(self.weights["log_std"])
-        elif head == "sac":
-            std = jnp.exp(jnp.clip(self._linear("log_std", latent), *_SAC_LOG_STD_RANGE))
-        else:
-            variance = jnp.matmul(latent**2, self.weights["noise_variance"], precision=EXACT)
-            std = jnp.broadcast_to(jnp.sqrt(variance + _SDE_VARIANCE_FLOOR), values.shape)
-        return {"mean": jnp.clip(values, -limit, limit) if limit else values, "std": std}
+def run_network(
+    architecture: Architecture, weights: Mapping[str, Array], memory: PyTree, seen: PyTree
+) -> tuple[PyTree, dict[str, Array]]:
+    """The next hidden state and the outputs, for one observation as the model knows it."""
+    parts = architecture.interface.inputs
+    inputs: dict[str, PyTree] = {part.name: part.taken_from(seen)[None] for part in parts}
+    if architecture.memory:
+        first = tuple(jnp.asarray(state)[:, None] for state in memory)
+        inputs["memory.0"] = Sequences(first, jnp.ones((1, 1), jnp.float32))
+    outputs = architecture.graph(weights, inputs)[0]
+    if architecture.memory:
+        memory = outputs.pop("hidden.0")[:, 0], outputs.pop("cell.0")[:, 0]
+    outputs = {name: output.ravel() for name, output in outputs.items()}
+    if EXPLORATION_RATE in weights:
+        outputs["epsilon"] = weights[EXPLORATION_RATE].reshape(())
+    return memory, outputs
 
 
 @functools.lru_cache(maxsize=64)
 def _check_shapes(
-    architecture: Architecture, shapes: tuple[tuple[str, tuple[int, ...]], ...]
+    architecture: Architecture, forms: tuple[tuple[str, tuple[int, ...], np.dtype], ...]
 ) -> None:
     """Trace one decision, so that weights which do not fit are found now and not in a game."""
 
     def decide(weights: dict[str, Array], arrays: list[Array]) -> PyTree:
-        policy = object.__new__(SB3Policy)
-        vars(policy).update(architecture=architecture, weights=weights, game_spaces=None)
-        observation = {part.key: array for part, array in zip(inputs, arrays, strict=True)}
-        return policy.act(observation.get(None, observation), None, jax.random.key(0))
+        seen = {part.key: array for part, array in zip(inputs, arrays, strict=True)}
+        memory = (jnp.zeros(architecture.memory, np.float32),) * 2
+        outputs = run_network(architecture, weights, memory, seen.get(None, seen))[1]
+        return distributions.choose(architecture, outputs, None, jax.random.key(0))
 
     inputs = architecture.interface.inputs
-    components = sum(len(part.choices) or 1 for part in inputs)
-    components += len(architecture.interface.actions.choices) + architecture.lstm_layers
-    components += len(architecture.extractor.calls) if architecture.extractor else 0
-    if components > _MAX_COMPONENTS:
+    components = len(inputs) + len(architecture.interface.actions.choices)
+    if components + len(architecture.graph.calls) > _MAX_COMPONENTS:
         raise UntranslatableError(
             f"it has over {_MAX_COMPONENTS} inputs, calls and action components"
         )
     try:
         jax.eval_shape(
             decide,
-            {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes},
+            {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape, dtype in forms},
             [
                 jax.ShapeDtypeStruct(part.shape, np.int32 if part.choices else np.float32)
                 for part in inputs
@@ -174,5 +139,5 @@ def _check_shapes(
         )
     except Exception as error:  # JAX has no one error for shapes that do not go together
         raise UntranslatableError(
-            f"its weights do not fit its layers and spaces ({type(error).__name__}: {error})"
+            f"JAX cannot run its calls on its weights ({type(error).__name__}: {error})"
         ) from error

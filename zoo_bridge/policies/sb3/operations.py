@@ -1,10 +1,14 @@
-"""Torch's common functions in JAX, under torch's names and with torch's signatures."""
+"""Torch's ATen operators in JAX, under their names and with their signatures.
+
+The tracer has torch take every other operator apart into these. Stored policies name them, so an
+entry may gain arguments but never change its meaning.
+"""
 
 import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +22,32 @@ EXACT = lax.Precision.HIGHEST
 _MOST_PATCH_CELLS = 25
 
 Sizes = int | Sequence[int]
+# The hidden and the cell state of an LSTM, each `[layers, sequences, size]`.
+LSTMState = tuple[Array, Array]
+
+
+class Indexed(NamedTuple):
+    """The result of a lookup, and whether torch would have taken all its indices."""
+
+    value: Array
+    valid: Array
+
+
+class Chance(NamedTuple):
+    """What a random operation draws from. While `off`, every draw is 1, so torch can match it."""
+
+    key: Array
+    off: Array | bool = False
+
+
+class Sequences(NamedTuple):
+    """How a batch unrolls in time. Its rows are ordered by step, then by sequence."""
+
+    first: Any  # an `LSTMState`, or one for each LSTM
+    keep: Array  # [steps, sequences]: 0 where the state that arrives at a step is dropped
+    # A minibatch may start in mid-episode. There `splice` is 1, and the state is `spliced`.
+    splice: Array | None = None
+    spliced: Any = None
 
 
 def _per_axis(sizes: Sizes, axes: int) -> tuple[int, ...]:
@@ -110,10 +140,9 @@ def _max_pool(
     padding: Sizes = 0,
     dilation: Sizes = 1,
     ceil_mode: bool = False,
-    return_indices: bool = False,
 ) -> Array:
-    if np.any(np.not_equal(dilation, 1)) or ceil_mode or return_indices:
-        raise NotImplementedError("pooling with dilation, ceil_mode or return_indices")
+    if np.any(np.not_equal(dilation, 1)) or ceil_mode:
+        raise NotImplementedError("pooling with dilation or ceil_mode")
     windows = _windows(input, kernel_size, stride, padding)
     return lax.reduce_window(input, -np.inf, lax.max, *windows)
 
@@ -136,10 +165,9 @@ def _avg_pool(
     return total / lax.reduce_window(jnp.ones_like(input), 0.0, lax.add, *windows)
 
 
-def _adaptive_pool(
-    reduce: Callable[..., Array], input: Array, output_size: Sizes, return_indices: bool = False
-) -> Array:
-    for axis, count in enumerate(_per_axis(output_size, input.ndim - 2), 2):
+def _adaptive_pool(reduce: Callable[..., Array], input: Array, output_size: Sizes) -> Array:
+    # The last axis first, so that of equal maxima the one that torch takes gets the gradient.
+    for axis, count in reversed([*enumerate(_per_axis(output_size, input.ndim - 2), 2)]):
         size = input.shape[axis]
         spans = [(i * size // count, -(-(i + 1) * size // count)) for i in range(count)]
         parts = [reduce(lax.slice_in_dim(input, *span, axis=axis), axis) for span in spans]
@@ -167,6 +195,7 @@ def _layer_norm(
     weight: Array | None = None,
     bias: Array | None = None,
     eps: float = 1e-5,
+    cudnn: bool = True,
 ) -> Array:
     return _affine(_standardized(input, range(-len(normalized_shape), 0), eps), weight, bias)
 
@@ -188,6 +217,7 @@ def _group_norm(
     weight: Array | None = None,
     bias: Array | None = None,
     eps: float = 1e-5,
+    cudnn: bool = True,
 ) -> Array:
     groups = _standardized(input.reshape(len(input), num_groups, -1), [2], eps)
     return _affine_by_channel(groups.reshape(input.shape), weight, bias)
@@ -195,13 +225,14 @@ def _group_norm(
 
 def _instance_norm(
     input: Array,
-    running_mean: Array | None = None,
-    running_var: Array | None = None,
-    weight: Array | None = None,
-    bias: Array | None = None,
-    use_input_stats: bool = True,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
+    weight: Array | None,
+    bias: Array | None,
+    running_mean: Array | None,
+    running_var: Array | None,
+    use_input_stats: bool,
+    momentum: float,
+    eps: float,
+    cudnn: bool = True,
 ) -> Array:
     if running_mean is not None:
         raise NotImplementedError("instance normalization with running statistics")
@@ -210,13 +241,14 @@ def _instance_norm(
 
 def _batch_norm(
     input: Array,
+    weight: Array | None,
+    bias: Array | None,
     running_mean: Array,
     running_var: Array,
-    weight: Array | None = None,
-    bias: Array | None = None,
-    training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
+    training: bool,
+    momentum: float,
+    eps: float,
+    cudnn: bool = True,
 ) -> tuple[Array, ...]:
     """The output, and in training the new running moments, which torch writes in place."""
     mean, variance = running_mean, running_var
@@ -233,9 +265,50 @@ def _batch_norm(
     return _affine_by_channel(output, weight, bias), *moved
 
 
-def _dropout(input: Array, p: float, whole_channels: bool, key: Array) -> Array:
+def _lstm(
+    input: Array, sequences: Sequences, layers: Sequence[Sequence[Array]]
+) -> tuple[Array, Array, Array]:
+    """The outputs for rows that unroll as `sequences` says, and the last hidden and cell state."""
+    lasts = []
+    for layer, (entry, recurrent, bias, second_bias) in enumerate(layers):
+        first, spliced = jax.tree.map(
+            operator.itemgetter(layer), (sequences.first, sequences.spliced)
+        )
+        # The inputs' share of the gates needs no loop, so it is one large product.
+        gates = linear(input, entry, bias + second_bias).reshape(*sequences.keep.shape, -1)
+        step = functools.partial(_lstm_step, recurrent, spliced)
+        steps = gates, sequences.keep, sequences.splice
+        if len(gates) == 1:
+            last, input = step(first, jax.tree.map(operator.itemgetter(0), steps))
+        else:
+            last, input = lax.scan(step, first, steps)
+        input = input.reshape(-1, input.shape[-1])
+        lasts.append(last)
+    hidden, cell = map(jnp.stack, zip(*lasts, strict=True))
+    return input, hidden, cell
+
+
+def _lstm_step(
+    recurrent: Array, spliced: LSTMState, state: LSTMState, at: tuple[Array, Array, Array | None]
+) -> tuple[LSTMState, Array]:
+    gates, keep, splice = at
+    hidden, cell = (keep[:, None] * part for part in state)
+    if splice is not None:
+        hidden, cell = hidden + splice[:, None] * spliced[0], cell + splice[:, None] * spliced[1]
+    enter, forget, new, leave = jnp.split(gates + linear(hidden, recurrent), 4, axis=-1)
+    cell = jax.nn.sigmoid(forget) * cell + jax.nn.sigmoid(enter) * tanh(new)
+    hidden = jax.nn.sigmoid(leave) * tanh(cell)
+    return (hidden, cell), hidden
+
+
+def _dropout(input: Array, p: float, whole_channels: bool, chance: Chance) -> Array:
     shape = input.shape[:2] + (1,) * (input.ndim - 2) if whole_channels else input.shape
-    return jnp.where(jax.random.bernoulli(key, 1 - p, shape), input / (1 - p), 0)
+    kept = jax.random.bernoulli(chance.key, 1 - p, shape) | chance.off
+    return jnp.where(kept, input / (1 - p), 0)
+
+
+def _noise(draw: Callable[..., Array], shape: Sequence[int], chance: Chance) -> Array:
+    return jnp.where(chance.off, 1, draw(chance.key, shape, jnp.float32))
 
 
 def _pad(
@@ -254,18 +327,133 @@ def _clamp(input: Array, min: float | None = None, max: float | None = None) -> 
     return input if max is None else jnp.where(input > max, max, input)
 
 
+def _div(input: Array, other: Array, rounding_mode: str | None = None) -> Array:
+    if rounding_mode == "floor":
+        return input // other
+    return jnp.trunc(input / other) if rounding_mode else input / other
+
+
+def _scaled(value: Array, alpha: float) -> Array:
+    return value if alpha == 1 else alpha * value
+
+
+def _abs(input: Array) -> Array:
+    return input * jnp.sign(input)  # at 0, torch's gradient is 0 and that of `jnp.abs` 1
+
+
+def _root(input: Array, degree: float) -> Array:
+    """With the gradient that torch gives a norm or a deviation of 0, which is 0."""
+    return jnp.where(input == 0, 0, jnp.where(input == 0, 1, input) ** (1 / degree))
+
+
 def _reduction(reduce: Callable[..., Array]) -> Callable[..., Array]:
-    return lambda input, dim, keepdim=False: reduce(input, dim, keepdims=keepdim)
+    def reduced(input: Array, dim: Sizes | None = None, keepdim: bool = False) -> Array:
+        return reduce(input, None if dim == () else dim, keepdims=keepdim)
+
+    return reduced
 
 
-def _index(input: Array, *parts: Any) -> Array:
+def _variance(
+    input: Array, dim: Sizes | None = None, correction: int = 1, keepdim: bool = False
+) -> Array:
+    return _reduction(functools.partial(jnp.var, ddof=correction))(input, dim, keepdim)
+
+
+def _norm(input: Array, ord: float = 2, dim: Sizes | None = None, keepdim: bool = False) -> Array:
+    if ord == math.inf:
+        return _reduction(jnp.max)(_abs(input), dim, keepdim)
+    return _root(_reduction(jnp.sum)(_abs(input) ** ord, dim, keepdim), ord)
+
+
+def _extreme(
+    find: Callable[..., Array], input: Array, dim: int, keepdim: bool = False
+) -> tuple[Array, Array]:
+    """The values and their places. Of equal values, the first gets the gradient."""
+    places = find(input, dim, keepdims=True)
+    values = jnp.take_along_axis(input, places, dim, mode="promise_in_bounds")
+    return (values, places) if keepdim else (values.squeeze(dim), places.squeeze(dim))
+
+
+def _first_max(input: Array, axis: int) -> Array:
+    return _extreme(jnp.argmax, input, axis)[0]
+
+
+def _safe_softmax(input: Array, dim: int, dtype: None = None) -> Array:
+    """Attention's softmax, which gives 0 where everything is masked."""
+    blind = jnp.isneginf(input).all(dim, keepdims=True)
+    return jnp.where(blind, 0, jax.nn.softmax(jnp.where(blind, 0, input), dim))
+
+
+def _within(index: Array, size: int, lowest: int = 0) -> Array:
+    return ((lowest <= index) & (index < size)).all()
+
+
+def _embedding(
+    weight: Array, index: Array, padding_idx: int = -1, by_frequency: bool = False
+) -> Indexed:
+    if by_frequency:
+        raise NotImplementedError("an embedding with scale_grad_by_freq")
+    rows = jnp.asarray(weight)[index]
+    if padding_idx >= 0:
+        rows = jnp.where((index == padding_idx)[..., None], lax.stop_gradient(rows), rows)
+    return Indexed(rows, _within(index, len(weight)))
+
+
+def _one_hot(index: Array, num_classes: int) -> Indexed:
+    return Indexed(jax.nn.one_hot(index, num_classes, dtype=jnp.int32), _within(index, num_classes))
+
+
+def _places(input: Array, indices: Sequence[Array | None]) -> tuple[tuple[Any, ...], Array]:
+    """ATen's list of indices as one that JAX takes, and whether they are all valid."""
+    pairs = zip(indices, input.shape, strict=False)
+    valid = [_within(index, size, -size) for index, size in pairs if index is not None]
+    return tuple(slice(None) if one is None else one for one in indices), jnp.stack(valid).all()
+
+
+def _index(input: Array, indices: Sequence[Array | None]) -> Indexed:
+    places, valid = _places(input, indices)
+    return Indexed(jnp.asarray(input)[places], valid)
+
+
+def _index_put(
+    input: Array, indices: Sequence[Array | None], values: Array, accumulate: bool = False
+) -> Indexed | Array:
+    mask = indices[0]
+    if mask is not None and mask.dtype == bool and len(indices) == 1 and not jnp.ndim(values):
+        mask = mask.reshape(mask.shape + (1,) * (input.ndim - mask.ndim))
+        return jnp.where(mask, input + values if accumulate else values, input)
+    places, valid = _places(input, indices)
+    target = jnp.asarray(input).at[places]
+    return Indexed(target.add(values) if accumulate else target.set(values), valid)
+
+
+def _along(input: Array, dim: int, index: Array) -> tuple[tuple[Any, ...], Array]:
+    """The places that `gather` reads and `scatter` writes, and whether they are all valid."""
+    places: list[Any] = list(np.indices(index.shape, sparse=True))
+    places[dim] = index
+    return tuple(places), _within(index, input.shape[dim])
+
+
+def _gather(input: Array, dim: int, index: Array) -> Indexed:
+    places, valid = _along(input, dim, index)
+    return Indexed(jnp.asarray(input)[places], valid)
+
+
+def _scatter(method: str, input: Array, dim: int, index: Array, source: Array) -> Indexed:
+    places, valid = _along(input, dim, index)
+    if jnp.ndim(source):
+        source = source[tuple(map(slice, index.shape))]
+    return Indexed(getattr(jnp.asarray(input).at[places], method)(source), valid)
+
+
+def _getitem(input: Array, *parts: Any) -> Array:
     """`input[parts]`, where a slice is its three numbers and "..." is an ellipsis."""
     decoded = (slice(*p) if isinstance(p, tuple) else ... if p == "..." else p for p in parts)
     return input[tuple(decoded)]
 
 
-def _permute(input: Array, *order: Sizes, dims: Sequence[int] = ()) -> Array:
-    return input.transpose(np.ravel(order or dims).tolist())
+def _along_axis(input: Array, dim: int, part: object) -> Array:
+    return input[(*[slice(None)] * (dim % input.ndim), part)]
 
 
 def _split(input: Array, sizes: Sizes, dim: int = 0) -> list[Array]:
@@ -275,11 +463,38 @@ def _split(input: Array, sizes: Sizes, dim: int = 0) -> list[Array]:
     return jnp.split(input, list(ends), dim)
 
 
-def _concatenate(tensors: Sequence[Array], dim: int = 0) -> Array:
-    return jnp.concatenate(tensors, dim)
+def _overwritten(old: Array, old_layout: Sequence[Any], new: Array, layout: Sequence[Any]) -> Array:
+    """`old` after `new` was written to memory that they share. A layout is strides and offset."""
+
+    def addresses(shape: Sequence[int], strides: Sequence[int], offset: int) -> np.ndarray:
+        steps = map(operator.mul, np.indices(shape, sparse=True), strides)
+        return np.broadcast_to(offset + sum(steps), shape)
+
+    own, written = addresses(old.shape, *old_layout), addresses(new.shape, *layout).ravel()
+    sources = np.full(max(own.max(), written.max()) + 1, -1, np.int32)
+    sources[written] = np.arange(written.size)
+    return jnp.where(sources[own] < 0, old, jnp.ravel(new)[sources[own]])
 
 
-ACTIVATION_FUNCTIONS: dict[str, Callable[..., Array]] = {
+# These take a `Chance` as their last argument.
+RANDOM_OPERATIONS: dict[str, Callable[..., Array]] = {
+    "dropout": _dropout,
+    "rand": functools.partial(_noise, jax.random.uniform),
+    "randn": functools.partial(_noise, jax.random.normal),
+}
+
+_AS_IN_NUMPY = (
+    *("exp", "expm1", "log", "log1p", "log2", "log10", "sqrt", "square", "reciprocal"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "atanh"),
+    *("sign", "floor", "ceil", "trunc", "round", "remainder", "fmod", "floor_divide"),
+    *("maximum", "minimum", "where", "isnan", "isinf", "flip", "tril", "triu"),
+    *("logical_and", "logical_or", "logical_xor", "logical_not"),
+    *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not"),
+)
+
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    **RANDOM_OPERATIONS,
+    # Activations
     "celu": lambda input, alpha=1.0: jax.nn.celu(input, alpha),
     "elu": lambda input, alpha=1.0: jax.nn.elu(input, alpha),
     "gelu": lambda input, approximate="none": jax.nn.gelu(input, approximate == "tanh"),
@@ -302,62 +517,83 @@ ACTIVATION_FUNCTIONS: dict[str, Callable[..., Array]] = {
         beta * input > threshold, input, jax.nn.softplus(beta * input) / beta
     ),
     "softsign": jax.nn.soft_sign,
+    "log_sigmoid": jax.nn.log_sigmoid,
     "tanh": tanh,
-}
-
-OPERATIONS: dict[str, Callable[..., Any]] = {
-    **ACTIVATION_FUNCTIONS,
+    "softmax": lambda input, dim, dtype=None: jax.nn.softmax(input, dim),
+    "log_softmax": lambda input, dim, dtype=None: jax.nn.log_softmax(input, dim),
+    "_safe_softmax": _safe_softmax,
     # Layers
     "linear": linear,
-    "embedding": lambda input, weight, padding_idx: jnp.where(
-        (input == padding_idx)[..., None], lax.stop_gradient(weight)[input], weight[input]
-    ),
+    "embedding": _embedding,
+    "unrolled_lstm": _lstm,
     **{f"conv{n}d": convolve for n in (1, 2, 3)},
     **{f"max_pool{n}d": _max_pool for n in (1, 2, 3)},
     **{f"avg_pool{n}d": _avg_pool for n in (1, 2, 3)},
     **{f"adaptive_avg_pool{n}d": functools.partial(_adaptive_pool, jnp.mean) for n in (1, 2, 3)},
-    **{f"adaptive_max_pool{n}d": functools.partial(_adaptive_pool, jnp.max) for n in (1, 2, 3)},
+    **{f"adaptive_max_pool{n}d": functools.partial(_adaptive_pool, _first_max) for n in (1, 2, 3)},
     "batch_norm": _batch_norm,
     "group_norm": _group_norm,
     "instance_norm": _instance_norm,
     "layer_norm": _layer_norm,
     "rms_norm": _rms_norm,
-    "dropout": _dropout,
     # Arithmetic
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "pow", "abs")},
+    **{name: getattr(jnp, name) for name in _AS_IN_NUMPY},
+    **{name: getattr(operator, name) for name in ("mul", "neg", "pow")},
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
-    **{name: getattr(jnp, name) for name in ("exp", "log", "log1p", "sqrt", "square", "where")},
-    **{name: getattr(jnp, name) for name in ("sin", "cos", "sign", "maximum", "minimum")},
-    **{name: _reduction(getattr(jnp, name)) for name in ("sum", "mean", "amax", "amin")},
-    "div": operator.truediv,
-    "rsub": lambda input, other: other - input,
-    "rdiv": lambda input, other: other / input,
-    "matmul": functools.partial(jnp.matmul, precision=EXACT),
+    **{name: functools.partial(jnp.matmul, precision=EXACT) for name in ("matmul", "mm", "bmm")},
+    "einsum": lambda equation, tensors, path=None: jnp.einsum(equation, *tensors, precision=EXACT),
+    "add": lambda input, other, alpha=1: input + _scaled(other, alpha),
+    "sub": lambda input, other, alpha=1: input - _scaled(other, alpha),
+    "rsub": lambda input, other, alpha=1: other - _scaled(input, alpha),
+    "div": _div,
+    "abs": _abs,
+    "rsqrt": lax.rsqrt,
+    "erf": lax.erf,
     "clamp": _clamp,
-    "clip": _clamp,
-    "softmax": lambda input, dim: jax.nn.softmax(input, dim),
-    "log_softmax": lambda input, dim: jax.nn.log_softmax(input, dim),
-    "one_hot": lambda input, num_classes: jax.nn.one_hot(input, num_classes, dtype=jnp.int32),
+    "clamp_min": _clamp,
+    "clamp_max": lambda input, max: _clamp(input, None, max),
+    "masked_fill": lambda input, mask, value: jnp.where(mask, value, input),
     "detach": lax.stop_gradient,
+    # Reductions
+    **{name: _reduction(getattr(jnp, name)) for name in ("sum", "mean", "prod", "any", "all")},
+    **{name: _reduction(getattr(jnp, name)) for name in ("amax", "amin", "argmax", "argmin")},
+    "logsumexp": _reduction(jax.nn.logsumexp),
+    "max": functools.partial(_extreme, jnp.argmax),
+    "min": functools.partial(_extreme, jnp.argmin),
+    "var": _variance,
+    "std": lambda *arguments, **options: _root(_variance(*arguments, **options), 2),
+    "linalg_vector_norm": _norm,
+    "cumsum": jnp.cumsum,
+    # Lookups
+    "one_hot": _one_hot,
+    "index": _index,
+    "index_put": _index_put,
+    "index_select": lambda input, dim, index: Indexed(
+        jnp.take(input, index, dim), _within(index, input.shape[dim])
+    ),
+    "gather": _gather,
+    "scatter": functools.partial(_scatter, "set"),
+    "scatter_add": functools.partial(_scatter, "add"),
     # Shapes and types
     "reshape": jnp.reshape,
+    "expand": jnp.broadcast_to,
+    "repeat": jnp.tile,
     "astype": jnp.astype,
-    "getitem": _index,
-    "permute": _permute,
-    "transpose": lambda input, dim0, dim1: input.swapaxes(dim0, dim1),
+    "getitem": _getitem,
+    "select": _along_axis,
+    "slice": lambda input, dim=0, start=None, end=None, step=1: _along_axis(
+        input, dim, slice(start, end, step)
+    ),
+    "permute": jnp.transpose,
+    "transpose": jnp.swapaxes,
+    "t": jnp.transpose,
     "movedim": jnp.moveaxis,
-    "flip": lambda input, dims: jnp.flip(input, dims),
-    "cat": _concatenate,
-    "concat": _concatenate,
+    "cat": lambda tensors, dim=0: jnp.concatenate([t for t in tensors if t.size], dim),
     "stack": lambda tensors, dim=0: jnp.stack(tensors, dim),
     "split": _split,
+    "split_with_sizes": _split,
     "chunk": lambda input, chunks, dim=0: _split(input, -(-input.shape[dim] // chunks), dim),
+    "unbind": lambda input, dim=0: jnp.unstack(input, axis=dim),
     "pad": _pad,
+    "overwritten": _overwritten,
 }
-
-
-def lstm_cell(gates: Array, cell: Array) -> tuple[Array, Array]:
-    """The next hidden and cell state, from the four gates' inputs in torch's order."""
-    enter, forget, new, leave = jnp.split(gates, 4, axis=-1)
-    cell = jax.nn.sigmoid(forget) * cell + jax.nn.sigmoid(enter) * tanh(new)
-    return jax.nn.sigmoid(leave) * tanh(cell), cell

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 
-from zoo_bridge.policies.sb3.architecture import Actions, Input, UntranslatableError
+from zoo_bridge.policies.sb3.graph import UntranslatableError
 
 MAX_SPACE_SIZE = 2**24
 
@@ -17,32 +19,31 @@ _ENTRY = re.compile(r"""('(?:[^'\\]|\\.){0,999}'|"(?:[^"\\]|\\.){0,999}")[:,] (\
 _BOX_END = re.compile(r", (\([\d, ]*\)), (\w+)\)")
 
 
-def read_inputs(fields: dict[str, Any]) -> tuple[Input, ...]:
-    """The arrays of a saved observation space."""
+def read_space(fields: dict[str, Any]) -> Space:
+    """A saved space. Of a large Box of observations, the bounds are only its printed extremes."""
     if _kind(fields) != "Dict":
-        return (_input(None, _kind(fields), fields),)
+        return _array_space(_kind(fields), fields)
     text = fields["spaces"]
     entries = list(_ENTRY.finditer(text))
     ends = [entry.start() for entry in entries[1:]] + [len(text)]
-    return tuple(
-        _input(ast.literal_eval(entry[1]), entry[2], _fields(entry[2], text[entry.end() : end]))
+    parts = [
+        (
+            ast.literal_eval(entry[1]),
+            _array_space(entry[2], _fields(entry[2], text[entry.end() : end])),
+        )
         for entry, end in zip(entries, ends, strict=True)
-    )
+    ]
+    return Dict(parts)  # a list keeps its order
 
 
-def read_actions(fields: dict[str, Any]) -> Actions:
-    """A saved action space."""
-    kind = _kind(fields)
-    part = _input(None, kind, fields)
-    size = math.prod(part.shape)
-    if kind != "Box":
-        return Actions(part.shape, part.choices or (2,) * size)
-    low, high = (
-        np.array(_numbers(fields[side]), np.float32).reshape(size) for side in ("low", "high")
-    )
-    if not (np.isfinite([low, high]).all() and (low <= high).all()):
-        raise UntranslatableError("the bounds of its actions are not finite and in order")
-    return Actions(part.shape, (), tuple(low.tolist()), tuple(high.tolist()))
+def read_action_space(fields: dict[str, Any]) -> Space:
+    """A saved action space, whose bounds have to be exact."""
+    space = read_space(fields)
+    if isinstance(space, Box):
+        _numbers(fields["low"] + fields["high"])
+        if not space.is_bounded():
+            raise UntranslatableError("the bounds of its actions are not finite")
+    return space
 
 
 def _kind(fields: dict[str, Any]) -> str:
@@ -63,22 +64,26 @@ def _fields(kind: str, arguments: str) -> dict[str, Any]:
     return dict.fromkeys(("n", "nvec"), first.partition(",")[0])
 
 
-def _input(key: str | None, kind: str, fields: dict[str, Any]) -> Input:
+def _array_space(kind: str, fields: dict[str, Any]) -> Space:
     if kind in ("Discrete", "MultiDiscrete"):
         choices = _sizes(_numbers(fields["n" if kind == "Discrete" else "nvec"]))
-        return Input(key, () if kind == "Discrete" else (len(choices),), choices)
+        return Discrete(choices[0]) if kind == "Discrete" else MultiDiscrete(choices)
     if kind not in ("Box", "MultiBinary"):
         raise UntranslatableError(f"one of its spaces is a {kind}")
     shape = _sizes(fields["_shape" if "_shape" in fields else "shape"])
     if math.prod(shape) > MAX_SPACE_SIZE:
         raise UntranslatableError(f"it has a space of shape {shape}")
-    image = kind == "Box" and len(shape) == 3 and fields["dtype"] == "uint8"
-    # NumPy prints only the corners of a large array. `fitted` checks the rest against the game.
-    image = image and all(
-        set(_numbers(fields[side].replace("...", ""))) == {bound}
-        for side, bound in (("low", 0), ("high", 255))
-    )
-    return Input(key, shape, (), image)
+    if kind == "MultiBinary":
+        return MultiBinary(shape[0] if len(shape) == 1 else shape)
+    dtype, sides = np.dtype(fields["dtype"]), []
+    for side, extreme in (("low", min), ("high", max)):
+        # NumPy prints only the corners of a large array. `fitted` checks the rest against the game.
+        words = fields[side].replace("...", "").replace("True", "1").replace("False", "0")
+        numbers = _numbers(words)
+        whole = len(numbers) == math.prod(shape)
+        sides.append(np.reshape(numbers, shape) if whole else np.full(shape, extreme(numbers)))
+    with np.errstate(all="ignore"):
+        return Box(*(side.astype(dtype) for side in sides), dtype=dtype.type)
 
 
 def _sizes(values: Sequence[float]) -> tuple[int, ...]:

@@ -1,233 +1,244 @@
-"""From the tensors and settings of an SB3 policy, live or saved, to an `SB3Policy`."""
+"""From a live SB3 policy to an `SB3Policy`: traced, and then compared with torch itself."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+import functools
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+import jax
 import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict
+from numpy.typing import ArrayLike
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from zoo_bridge.policies.sb3.architecture import (
-    NATURE_CNN_STRIDES,
-    Architecture,
-    Head,
-    Interface,
-    UntranslatableError,
+from zoo_bridge.core.node import PyTree
+from zoo_bridge.core.normalizer import Normalizer
+from zoo_bridge.core.spaces import bounds
+from zoo_bridge.policies.sb3 import distributions
+from zoo_bridge.policies.sb3.architecture import EXPLORATION_RATE, Architecture, Interface
+from zoo_bridge.policies.sb3.graph import UntranslatableError
+from zoo_bridge.policies.sb3.network import SB3Policy, run_network
+from zoo_bridge.policies.sb3.stand_ins import (
+    DistributionStandIn,
+    LSTMStandIn,
+    distribution_of,
+    in_jax,
+    observation_inputs,
 )
-from zoo_bridge.policies.sb3.graph import Graph
-from zoo_bridge.policies.sb3.network import SB3Policy
-from zoo_bridge.policies.sb3.statistics import with_statistics
+from zoo_bridge.policies.sb3.tracing import Recorder, explaining_failures, trace
+from zoo_bridge.policies.sb3.training import is_from_a_library
+from zoo_bridge.policies.torch_state import as_array, copy_modules
 
-if TYPE_CHECKING:
-    from stable_baselines3.common.vec_env import VecNormalize
-
-# By the module that defines a policy class.
-FAMILIES = {
-    "stable_baselines3.common.policies": "actor_critic",
-    "sb3_contrib.common.maskable.policies": "actor_critic",
-    "sb3_contrib.common.recurrent.policies": "actor_critic",
-    "zoo_bridge.fused.policies": "actor_critic",
-    "stable_baselines3.dqn.policies": "dqn",
-    "stable_baselines3.sac.policies": "sac",
-    "stable_baselines3.td3.policies": "td3",
-}
-EXTRACTORS = tuple(
-    f"stable_baselines3.common.torch_layers.{name}"
-    for name in ("FlattenExtractor", "NatureCNN", "CombinedExtractor")
-)
-_TRAINING_ONLY = (
-    "actor_target.",
-    "critic.",
-    "critic_target.",
-    "lstm_critic.",
-    "mlp_extractor.value_net.",
-    "q_net_target.",
-    "value_net.",
-    "vf_features_extractor.",
-)
-
-
-def belongs_to_actor(name: str) -> bool:
-    """Whether the tensor or module of this name has a part in choosing actions."""
-    return not f"{name}.".startswith(_TRAINING_ONLY)
-
-
-def in_extractor(name: str) -> bool:
-    return any(part.endswith("features_extractor") for part in name.split(".")[:2])
-
-
-@dataclasses.dataclass(frozen=True)
-class TorchActor:
-    """The tensors and settings of an SB3 actor. Only its features extractor may be custom."""
-
-    family: str
-    interface: Interface
-    tensors: Mapping[str, np.ndarray]
-    activation: str
-    normalize_images: bool
-    squash_output: bool
-    use_expln: bool
-    clip_mean: float
-    exploration_rate: float
-    # Another extractor, traced. Its weights are apart from `tensors`.
-    extractor: Graph | None = None
-    extractor_weights: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
-
-
-class _Tensors:
-    """Renames torch's tensors to our weights, and knows which are left."""
-
-    def __init__(self, tensors: Mapping[str, np.ndarray]) -> None:
-        self.left = {name: tensor for name, tensor in tensors.items() if belongs_to_actor(name)}
-        self.weights: dict[str, np.ndarray] = {}
-
-    def take(self, name: str) -> np.ndarray:
-        if name not in self.left:
-            raise UntranslatableError(f"it has no tensor {name!r}")
-        return self.left.pop(name)
-
-    def has(self, layer: str) -> bool:
-        return f"{layer}.weight" in self.left
-
-    def layer(self, theirs: str, ours: str) -> None:
-        weight = self.take(f"{theirs}.weight")
-        self.weights[f"{ours}.weight"] = weight.T if weight.ndim == 2 else weight
-        self.weights[f"{ours}.bias"] = self.take(f"{theirs}.bias")
-
-    def linear_layers(self, sequence: str) -> list[str]:
-        """The layers of a `Sequential` in which an activation follows each."""
-        names: list[str] = []
-        while self.has(name := f"{sequence}.{2 * len(names)}"):
-            names.append(name)
-        return names
+_TRIED_ROWS = 8
+# A range wider than this stands for "unbounded", and a value from it would overflow a network.
+_WIDEST_RANGE = 1e4
+_CHECKED: set[Architecture] = set()
 
 
 def translate(
-    source: TorchActor, vec_normalize: "VecNormalize | None", deterministic: bool
+    policy: Any, exploration_rate: float, normalizer: Normalizer | None, deterministic: bool
 ) -> SB3Policy:
-    """The policy, if every tensor that acts has its known place; else `UntranslatableError`."""
-    tensors = _Tensors(source.tensors)
-    interface, statistics = with_statistics(source.interface, vec_normalize)
-    convolved = _take_extractor(source, tensors)
-    lstm_layers = _take_lstm(tensors)
-    hidden, action = _layer_names(source.family, tensors)
-    for index, name in enumerate(hidden):
-        tensors.layer(name, f"hidden.{index}")
-    tensors.layer(action, "action")
-    head = _take_head(source, tensors)
-    if tensors.left:
-        raise UntranslatableError(f"it has tensors of unknown use: {sorted(tensors.left)[:4]}")
+    """A frozen copy in JAX that acts as `policy.predict` does; else `UntranslatableError`."""
+    interface, distribution = Interface.of(policy), distribution_of(policy)
+    interface.require_statistics(normalizer)
+    for name in ("predict", "obs_to_tensor", "unscale_action"):
+        if not is_from_a_library(getattr(policy, name)):
+            raise UntranslatableError(f"it has a `{name}` of its own")
+    ours = None if distribution is None else in_jax(distribution, interface.actions)
+    examples = _examples(policy.observation_space, normalizer, 1)
+    try:
+        graph, tensors = trace(policy, functools.partial(_acting, interface, examples), "acting")
+    except UntranslatableError as reason:
+        if reason.__cause__ is None:
+            raise
+        # A network may take less than its space allows, such as ids in an unbounded Box.
+        examples = _examples(policy.observation_space, normalizer, 0)
+        graph, tensors = trace(policy, functools.partial(_acting, interface, examples), "acting")
+    if graph.is_random:
+        raise UntranslatableError("its network draws random numbers outside training")
+    if graph.writes:
+        raise UntranslatableError(f"it changes {graph.writes[0][0]} outside training")
+    layers, _, size = getattr(policy, "lstm_hidden_state_shape", (0, 0, 0))
     architecture = Architecture(
         interface=interface,
-        scale_images=source.normalize_images,
-        convolved=convolved,
-        lstm_layers=lstm_layers,
-        hidden_layers=len(hidden),
-        activation=source.activation if hidden else "Identity",
-        head=head,
-        clip_mean=source.clip_mean if action == "actor.mu.0" and head == "sde" else 0.0,
-        squash=source.squash_output or source.family in ("sac", "td3"),
-        deterministic=deterministic,
-        extractor=source.extractor,
+        graph=graph,
+        memory=(layers, size) if layers else (),
+        squash=getattr(ours, "squash", "no") != "no",
+        rescale=bool(policy.squash_output),
+        deterministic=True,
     )
-    return SB3Policy(architecture, {**tensors.weights, **source.extractor_weights, **statistics})
-
-
-def with_torch_tensors(
-    policy: SB3Policy, tensors: Mapping[str, np.ndarray], rate: float, deterministic: bool
-) -> SB3Policy:
-    """A policy with a traced extractor, given another model's `state_dict` of the same form."""
-    architecture = policy.architecture
-    traced = {name: one for name, one in policy.weights.items() if name.startswith("constant.")}
-    traced |= {name: tensor for name, tensor in tensors.items() if in_extractor(name)}
-    if architecture.head == "sde":
-        raise UntranslatableError("a snapshot lacks the settings of gSDE, so pass the model itself")
-    source = TorchActor(
-        family={"q_values": "dqn", "sac": "sac", "td3": "td3"}.get(
-            architecture.head, "actor_critic"
-        ),
-        interface=architecture.interface,
-        tensors={name: tensor for name, tensor in tensors.items() if not in_extractor(name)},
-        activation=architecture.activation,
-        normalize_images=architecture.scale_images,
-        squash_output=architecture.squash,
-        use_expln=False,
-        clip_mean=architecture.clip_mean,
-        exploration_rate=rate,
-        extractor=architecture.extractor,
-        extractor_weights=traced,
+    weights = {name: as_array(tensor, in_32_bits=True) for name, tensor in tensors.items()}
+    if distribution is None and interface.actions.choices:
+        weights[EXPLORATION_RATE] = np.array(exploration_rate, np.float32)
+    result = SB3Policy(
+        dataclasses.replace(architecture, deterministic=deterministic), weights, normalizer
     )
-    return translate(source, None, deterministic)
+    # Torch refuses to play a network that has diverged, and so does whatever is given this one.
+    diverged = any((np.isnan(one) | (one == np.inf)).any() for one in weights.values())
+    if architecture not in _CHECKED and not diverged:
+        require_same_actor(policy, result, examples)
+        _CHECKED.add(architecture)
+    return result
 
 
-def _take_extractor(source: TorchActor, tensors: _Tensors) -> tuple[str | None, ...]:
-    owner = {"actor_critic": "", "dqn": "q_net."}.get(source.family, "actor.")
-    root = f"{owner}features_extractor"
-    # Since SB3 1.7 the actor's extractor is saved under a second name as well.
-    if any(name.startswith("pi_features_extractor.") for name in tensors.left):
-        for name in [name for name in tensors.left if name.startswith(f"{root}.")]:
-            del tensors.left[name]
-        root = "pi_features_extractor"
-    convolved = []
-    for index, part in enumerate(source.interface.inputs):
-        extractor = root if part.key is None else f"{root}.extractors.{part.key}"
-        if tensors.has(f"{extractor}.cnn.0"):
-            convolved.append(part.key)
-            for layer in range(len(NATURE_CNN_STRIDES)):
-                tensors.layer(f"{extractor}.cnn.{2 * layer}", f"cnn.{index}.{layer}")
-            tensors.layer(f"{extractor}.linear.0", f"cnn.{index}.linear")
-    return tuple(convolved)
+def require_same_actor(policy: Any, ours: SB3Policy, examples: PyTree = None) -> None:
+    """Raise `UntranslatableError` unless `ours` acts as the torch policy does."""
+    if examples is None:
+        examples = _examples(policy.observation_space, None, 1)
+    architecture = dataclasses.replace(ours.architecture, deterministic=True)
+    with explaining_failures():
+        _compare(policy, architecture, ours.weights, examples)
 
 
-def _take_lstm(tensors: _Tensors) -> int:
-    layers = 0
-    while f"lstm_actor.weight_ih_l{layers}" in tensors.left:
-        weight, recurrent, bias, second_bias = (
-            tensors.take(f"lstm_actor.{name}_l{layers}")
-            for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+def require_close(what: str, ours: ArrayLike, theirs: object, scale: float | None = None) -> None:
+    """Refuse a difference that rounding cannot explain: a thousandth of the values' size."""
+    found, expected = np.ravel(ours).astype(float), as_array(theirs).ravel().astype(float)
+    if found.shape != expected.shape:
+        raise UntranslatableError(f"its {what} have another shape in JAX")
+    if scale is None:
+        scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    wrong = ~np.isclose(found, expected, rtol=0, atol=1e-5 + 1e-3 * scale, equal_nan=True)
+    if wrong.any():
+        raise UntranslatableError(
+            f"its {what} differ in JAX: {found[wrong][0]:.6g} for torch's {expected[wrong][0]:.6g}"
         )
-        if bias.shape != second_bias.shape:
-            raise UntranslatableError("the biases of its LSTM differ in shape")
-        tensors.weights[f"lstm.{layers}.weight"] = weight.T
-        tensors.weights[f"lstm.{layers}.recurrent"] = recurrent.T
-        tensors.weights[f"lstm.{layers}.bias"] = bias + second_bias
-        layers += 1
-    return layers
 
 
-def _layer_names(family: str, tensors: _Tensors) -> tuple[list[str], str]:
-    """The hidden layers, and the layer that gives the actions."""
-    if family == "actor_critic":
-        # Before SB3 1.8, actor and critic could share their first layers.
-        shared = tensors.linear_layers("mlp_extractor.shared_net")
-        return shared + tensors.linear_layers("mlp_extractor.policy_net"), "action_net"
-    if family == "sac":
-        clipped = tensors.has("actor.mu.0")
-        return tensors.linear_layers("actor.latent_pi"), "actor.mu.0" if clipped else "actor.mu"
-    sequence = "q_net.q_net" if family == "dqn" else "actor.mu"
-    *hidden, action = tensors.linear_layers(sequence) or [f"{sequence}.0"]
-    return hidden, action
+def _acting(
+    interface: Interface, examples: PyTree, twin: Any, recorder: Recorder
+) -> dict[str, Tensor]:
+    """What `predict` computes for one observation, up to the distribution of the action."""
+    twin.set_training_mode(False)
+    rows = {
+        part.key: part.taken_from(examples)[:1].astype(np.int64 if part.choices else np.float32)
+        for part in interface.inputs
+    }
+    observation = observation_inputs(recorder, rows.get(None, rows))
+    distribution, outputs = distribution_of(twin), {}
+    stand_in = distribution and DistributionStandIn(distribution, recorder, interface.actions)
+    if hasattr(twin, "lstm_hidden_state_shape"):
+        with LSTMStandIn(twin, recorder, 1, 1) as lstm:
+            action, state = twin._predict(observation, lstm.states[0], lstm.starts, False)
+        outputs = dict(zip(("hidden.0", "cell.0"), state, strict=True))
+    elif "action_masks" in inspect.signature(twin._predict).parameters:
+        masks = recorder.input("masks", torch.ones(1, sum(interface.actions.choices), dtype=bool))  # type: ignore[call-overload]
+        action = twin._predict(observation, deterministic=False, action_masks=masks)
+    else:
+        action = twin._predict(observation, deterministic=False)
+    if stand_in:
+        if not stand_in.gave("sample", action):
+            raise UntranslatableError("it changes the action that its distribution draws")
+        names = sorted(stand_in.outputs.keys() & {"logits", "mean", "std"})
+        return outputs | {name: stand_in.outputs[name] for name in names}
+    if not interface.actions.choices:
+        return outputs | {"mean": action}
+    operation, arguments = recorder.source(action)
+    if operation != "argmax" or arguments[0].shape != (1, *interface.actions.choices):
+        raise UntranslatableError("it chooses neither from a distribution nor by the best score")
+    return outputs | {"logits": arguments[0]}
 
 
-def _take_head(source: TorchActor, tensors: _Tensors) -> Head:
-    choices = source.interface.actions.choices
-    if source.family == "dqn":
-        tensors.weights["epsilon"] = np.asarray(source.exploration_rate)
-        return "q_values"
-    if source.family == "td3":
-        return "td3"
-    if tensors.has("actor.log_std"):
-        tensors.layer("actor.log_std", "log_std")
-        return "sac"
-    if choices:
-        # For MultiBinary, PPO has one logit for each bit and MaskablePPO two.
-        one_each = set(choices) == {2} and tensors.weights["action.bias"].size == len(choices)
-        return "bernoulli" if one_each else "categorical"
-    log_std = tensors.take("actor.log_std" if source.family == "sac" else "log_std")
-    if log_std.ndim == 1:
-        tensors.weights["log_std"] = log_std
-        return "gaussian"
-    std = np.exp(log_std)
-    if source.use_expln:
-        std = np.where(log_std > 0, np.log1p(np.maximum(log_std, 0) + 1e-6) + 1, std)
-    tensors.weights["noise_variance"] = std**2
-    return "sde"
+def _compare(
+    policy: Any, architecture: Architecture, weights: Mapping[str, Any], seen: PyTree
+) -> None:
+    """Against `predict`, on one observation and on several."""
+
+    def decide(weights: PyTree, memory: PyTree, seen: PyTree) -> PyTree:
+        memory, outputs = run_network(architecture, weights, memory, seen)
+        if not choices:
+            outputs["action"] = distributions.choose(architecture, outputs, None, jax.random.key(0))
+        return memory, outputs
+
+    generator, choices = np.random.default_rng(0), architecture.interface.actions.choices
+    memory: tuple[np.ndarray, ...] = ()
+    if architecture.memory:
+        shape = 2, _TRIED_ROWS, *architecture.memory
+        memory = tuple(generator.uniform(-1, 1, shape).astype(np.float32))
+    # It runs once, so the quickest compilation is best.
+    quickly = {"xla_backend_optimization_level": 0}
+    compiled = jax.jit(jax.vmap(decide, (None, 0, 0)), compiler_options=quickly)
+    results = jax.device_get(compiled(weights, memory, seen))
+    twin = copy_modules(policy, "cpu")
+    for count in (1, _TRIED_ROWS):
+        rows, before, (after, outputs) = jax.tree.map(lambda x: x[:count], (seen, memory, results))  # noqa: B023
+        batch = f" for a batch of {count}"
+        with _Scores() as scores:
+            action, state = _predict(twin, rows, tuple(x.swapaxes(0, 1) for x in before) or None)
+        for ours, theirs in zip(after, state or (), strict=True):
+            require_close(f"hidden states{batch}", ours, theirs.swapaxes(0, 1))
+        if choices:
+            _compare_choices(twin, choices, outputs["logits"], scores.last, action, batch)
+            continue
+        if "std" in outputs:
+            normal = distribution_of(twin).distribution
+            require_close(f"means{batch}", outputs["mean"], normal.loc)
+            require_close(f"standard deviations{batch}", outputs["std"], normal.scale)
+        scale = np.abs(np.concatenate([outputs["mean"].ravel(), action.ravel()])).max()
+        require_close(f"actions{batch}", outputs["action"], action, np.nan_to_num(scale))
+
+
+def _compare_choices(
+    twin: Any,
+    choices: Sequence[int],
+    logits: np.ndarray,
+    scores: Tensor | None,
+    action: np.ndarray,
+    batch: str,
+) -> None:
+    parts = torch.tensor(logits).split(list(choices), dim=1)
+    scale = float(np.abs(logits[np.abs(logits) < 1e6]).max(initial=0))
+    if (distribution := distribution_of(twin)) is None:
+        require_close(f"action values{batch}", logits, scores)
+    else:
+        found = getattr(distribution, "distributions", None) or distribution.distribution
+        if isinstance(found, torch.distributions.Bernoulli):
+            theirs = torch.stack([1 - found.probs, found.probs], dim=-1)
+        else:
+            theirs = torch.cat([one.probs for one in np.atleast_1d(found)], dim=1)
+        ours = torch.cat([part.softmax(1) for part in parts], dim=1)
+        require_close(f"probabilities{batch}", ours, theirs, scale)
+    # Of two almost equal choices, rounding may favor either.
+    for part, chosen in zip(parts, action.reshape(len(logits), -1).T.astype(int), strict=True):
+        taken = part[np.arange(len(part)), chosen]
+        require_close(f"best actions' scores{batch}", part.amax(1), taken, scale)
+
+
+def _predict(policy: Any, seen: PyTree, state: PyTree) -> tuple[np.ndarray, PyTree]:
+    options = {}
+    if "action_masks" in inspect.signature(policy.predict).parameters:
+        shape = len(jax.tree.leaves(seen)[0]), sum(Interface.of(policy).actions.choices)
+        options["action_masks"] = np.ones(shape, bool) if shape[1] else None
+    return policy.predict(seen, state, deterministic=True, **options)
+
+
+class _Scores(TorchFunctionMode):
+    """Keeps the tensor whose `argmax` was last taken, which is how a Q-network chooses."""
+
+    last: Tensor | None = None
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if func.__name__ == "argmax":
+            self.last = args[0]
+        return func(*args, **(kwargs or {}))
+
+
+def _examples(space: Space, normalizer: Normalizer | None, spread: int) -> PyTree:
+    """Observations from the space, or as normalized. Without `spread`, the nearest to zero."""
+    if isinstance(space, Dict):
+        parts = {key: normalizer and normalizer.part(key) for key in space}
+        return {key: _examples(space[key], parts[key], spread) for key in space}
+    if normalizer is not None and normalizer.mean is not None:
+        space = Box(-2, 2, space.shape)
+    low, high = (side.astype(float) for side in bounds(space))
+    narrow, shape = high - low < _WIDEST_RANGE, (_TRIED_ROWS, *(space.shape or ()))
+    drawn = np.random.default_rng(0).uniform(
+        np.where(narrow, low, -2), np.where(narrow, high, 2), shape
+    )
+    drawn = drawn if np.issubdtype(space.dtype, np.floating) else drawn.round()
+    return (spread * drawn).clip(low, high).astype(space.dtype)

@@ -19,6 +19,7 @@ from zoo_bridge.selfplay.teams import (
     opposing_teams,
     side_index,
 )
+from zoo_bridge.wrappers.records import wrappers_in_play
 
 Opponents = Population | StrategySpec | Mapping[Any, Population | StrategySpec]
 
@@ -125,6 +126,7 @@ def assign_seats(
     learner_sides = tuple(range(len(names))) if learner is None else (side_index(teams, learner),)
     learner_role = _shared_role(game, teams, first) if learner is None else None
 
+    wrappers = wrappers_in_play(game)
     seats: list[Seat] = []
     pools: list[Population] = []
     roles: list[Role] = []
@@ -146,6 +148,8 @@ def assign_seats(
             roles.append(role)
         pools[index]._require_role(role, f"{name} in {game.name}")
         _require_own_side(teams, pools[index], sides)
+        pools[index].require_game(game)
+        pools[index]._validator.meet(wrappers, role.masked, pools[index]._entries.values())
         seats.append(Seat(index, sides))
     return Seating(
         teams, tuple(seats), tuple(pools), tuple(roles), learner, learner_sides, learner_role

@@ -96,8 +96,6 @@ class OpponentWrapper(StatefulWrapper):
         if first.raw_reward.ndim != 1:
             raise IncompatibleError(f"{self.name} has several objectives, so no side wins it.")
         seating = self._seating = assign_seats(plain, opponents, learner, teams, policies)
-        for pool in seating.pools if isinstance(game, str) else ():
-            pool._warn_of_another(plain)
         self._pools = tuple(
             SyncedPool(pool, PolicyStack(role)).including(())
             for pool, role in zip(seating.pools, seating.roles, strict=True)

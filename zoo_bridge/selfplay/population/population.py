@@ -36,6 +36,7 @@ from zoo_bridge.selfplay.population.validation import PolicyValidator
 from zoo_bridge.selfplay.teams import Role, TeamsLike, checked_teams, first_shapes
 from zoo_bridge.storage.documents import json_copy
 from zoo_bridge.suites.registry import as_env
+from zoo_bridge.wrappers.records import wrappers_in_play
 
 Folder = str | os.PathLike[str]
 
@@ -109,14 +110,18 @@ class Population:
                 max_size=limit,
             ),
             role.masked,
+            game,
         )
 
-    def _start(self, stored: StoredPool[Policy], masked: bool | None) -> None:
+    def _start(self, stored: StoredPool[Policy], masked: bool | None, game: Env | None) -> None:
         self.game_id, self.side, self.max_size = stored.game, stored.side, stored.max_size
         self.observation_space, self.action_space = stored.observation_space, stored.action_space
         self.recipe, self.lost, self._skipped = stored.recipe, tuple(stored.lost), stored.skipped
         self.attachments: dict[str, Any] = dict(stored.attachments)
-        self._validator = PolicyValidator(self.observation_space, self.action_space, masked)
+        wrappers = None if game is None else wrappers_in_play(game)
+        self._validator = PolicyValidator(
+            self.observation_space, self.action_space, masked, wrappers
+        )
         self._entries = {
             one.id: Entry(one.id, one.policy, serial, one.pinned, dict(one.tags), one.uid)
             for serial, one in enumerate(stored.entries)
@@ -219,11 +224,11 @@ class Population:
         """
         pool, stored = cls.__new__(cls), read_pool(folder, policies, skip_damaged)
         if game is None:
-            pool._start(stored, masked=None)
+            pool._start(stored, None, None)
         else:
             game = as_env(game)
             role = _role_in(game, stored)
-            pool._start(stored, role.masked)
+            pool._start(stored, role.masked, game)
             pool._require_role(role, game.name)
             pool.require_game(game)
         set_checkpoint_dir(pool.spec, folder)
@@ -271,7 +276,7 @@ class Population:
             attachments={},
             skipped={},
         )
-        pool._start(empty, role.masked)
+        pool._start(empty, role.masked, game)
         for one in stored.entries:
             pool.add(one.id, one.policy, pinned=one.pinned, tags=one.tags)
         if stored.probabilities is not None:

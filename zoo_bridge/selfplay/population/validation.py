@@ -1,6 +1,6 @@
 """What a policy must be before a pool takes it: a frozen copy, not diverged, that fits the game."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import jax
@@ -11,13 +11,14 @@ from gymnasium import Space
 from zoo_bridge._compat import computes_nan
 from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError
 from zoo_bridge.core.node import is_key
-from zoo_bridge.policies import HostPolicy, JaxPolicy, NormalizedPolicy, Policy
+from zoo_bridge.core.spaces import placeholder
+from zoo_bridge.policies import HostPolicy, JaxPolicy, NormalizedPolicy, Policy, as_policy
+from zoo_bridge.policies.inputs import Inputs, Wrappers
 from zoo_bridge.policies.sb3.hosted import HostedSB3Policy
 from zoo_bridge.policies.sb3.network import SB3Policy
 from zoo_bridge.policies.simple import own_copy
-from zoo_bridge.policies.torch_state import read_tensors
+from zoo_bridge.policies.torch_state import as_array, read_tensors
 from zoo_bridge.selfplay.population.entry import Entry
-from zoo_bridge.selfplay.snapshots import frozen_policy
 from zoo_bridge.selfplay.teams import Role
 
 
@@ -27,15 +28,24 @@ class PolicyValidator:
     Args:
         masked: Whether the game has action masks. A pool that was loaded without its game does not
             know, and takes a policy that fits either way.
+        wrappers: The game's, as `wrappers_in_play` gives them, or None if they are not known.
     """
 
-    def __init__(self, observation_space: Space, action_space: Space, masked: bool | None) -> None:
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        masked: bool | None,
+        wrappers: Wrappers | None = None,
+    ) -> None:
         self._spaces, self._masked = (observation_space, action_space), masked
+        self._wrappers = wrappers
         self._fitting: set[Hashable] = set()  # the architectures that have passed
 
     def entry(self, policy_id: str, source: object, serial: int) -> Entry:
         """A frozen copy of anything that `as_policy` takes, or an error that names the id."""
-        policy = frozen_policy(source).fitted(*self._spaces)
+        policy = as_policy(source).fitted(*self._spaces)
+        policy = self.recorded(policy_id, policy)
         if not isinstance(policy, HostPolicy):
             if any(map(is_key, jax.tree.leaves(policy))):
                 raise InvalidArgumentError(
@@ -51,6 +61,24 @@ class PolicyValidator:
         require_finite(policy, Role(*self._spaces, bool(self._masked)), repr(policy_id))
         return entry
 
+    def recorded(self, policy_id: str, policy: Policy) -> Policy:
+        """The policy, if it trained in this game's wrappers. A network gets that record."""
+        if self._wrappers is None:
+            return policy
+        masked = self._masked is not False
+        policy.trained_on.require_game(self._wrappers, masked, repr(policy_id), "the pool's game")
+        is_network = isinstance(_without_normalizer(policy), SB3Policy | HostedSB3Policy)
+        if is_network and policy.trained_on.wrappers is None:
+            return policy.with_inputs(Inputs(self._wrappers))
+        return policy
+
+    def meet(self, wrappers: Wrappers, masked: bool, entries: Iterable[Entry]) -> None:
+        """Check what the pool holds against the game that it is to play, and all that follows."""
+        for entry in entries:
+            entry.policy.trained_on.require_game(wrappers, masked, repr(entry.id), "this game")
+        self._wrappers = wrappers
+        self._masked = masked if self._masked is None else self._masked
+
     def _require_fit(self, entry: Entry) -> None:
         try:
             Role(*self._spaces, bool(self._masked)).require_fit(entry.id, entry.policy)
@@ -63,6 +91,10 @@ class PolicyValidator:
         return {**vars(self), "_fitting": set()}
 
 
+def _without_normalizer(policy: Policy) -> Policy:
+    return _without_normalizer(policy.policy) if isinstance(policy, NormalizedPolicy) else policy
+
+
 def require_finite(policy: Policy, role: Role, subject: str) -> None:
     """Refuse a policy whose training has diverged."""
     weights: list[jax.Array | np.ndarray] = []
@@ -70,7 +102,7 @@ def require_finite(policy: Policy, role: Role, subject: str) -> None:
     while isinstance(inner, NormalizedPolicy):
         inner, weights = inner.policy, weights + jax.tree.leaves(inner.normalizer)
     if isinstance(inner, HostPolicy):
-        weights += jax.tree.leaves([read_tensors(inner.player), getattr(inner, "statistics", ())])
+        weights += jax.tree.leaves([read_tensors(inner.player), getattr(inner, "normalizer", ())])
     else:
         weights += inner.weights if isinstance(inner, JaxPolicy) else jax.tree.leaves(inner)
     arrays = [np.asarray(leaf) for leaf in weights if not is_key(leaf)]
@@ -80,9 +112,7 @@ def require_finite(policy: Policy, role: Role, subject: str) -> None:
     if not any(map(len, non_finite)):
         return
     # Minus infinity is also how a table of logits, or a mask among torch's buffers, says "never".
-    if all((part == -np.inf).all() for part in non_finite) and not (
-        isinstance(inner, SB3Policy | HostedSB3Policy) or _gives_nan(policy, role)
-    ):
+    if all((part == -np.inf).all() for part in non_finite) and not _gives_nan(policy, role):
         return
     raise InvalidArgumentError(
         f"The weights of {subject} hold NaN or infinity, so its training has diverged. "
@@ -91,4 +121,10 @@ def require_finite(policy: Policy, role: Role, subject: str) -> None:
 
 
 def _gives_nan(policy: Policy, role: Role) -> bool:
+    if isinstance(inner := _without_normalizer(policy), HostedSB3Policy):
+        return not all(np.isfinite(as_array(one)).all() for one in inner.player.parameters())
+    if isinstance(inner, SB3Policy):
+        blank = placeholder(role.observation_space)
+        outputs = policy.forward(policy.initial_memory(), blank)  # type: ignore[attr-defined]
+        return any(np.isnan(leaf).any() for leaf in jax.tree.leaves(outputs))
     return role.can_try(policy) and computes_nan(role.trial, policy)

@@ -28,14 +28,16 @@ from zoo_bridge.policies import (
     Policy,
     RandomPolicy,
 )
+from zoo_bridge.policies.inputs import Inputs
 from zoo_bridge.policies.lookup import LookupPolicy
-from zoo_bridge.policies.sb3.architecture import Architecture, Interface
+from zoo_bridge.policies.sb3.architecture import EXPLORATION_RATE, Architecture, Interface
 from zoo_bridge.policies.sb3.conversion import is_sb3
+from zoo_bridge.policies.sb3.graph import CONSTANT
 from zoo_bridge.policies.sb3.hosted import HostedSB3Policy
 from zoo_bridge.policies.sb3.network import SB3Policy
-from zoo_bridge.policies.sb3.translation import with_torch_tensors
+from zoo_bridge.policies.sb3.upgrade import upgraded_normalizer
 from zoo_bridge.policies.torch_state import read_tensors, with_tensors
-from zoo_bridge.selfplay.population.storage.pytrees import Arrays, describe_tree, rebuild_tree
+from zoo_bridge.storage.array_trees import Arrays, describe_tree, rebuild_tree
 from zoo_bridge.storage.arrays import decode_arrays, encode_arrays
 from zoo_bridge.storage.documents import Format
 from zoo_bridge.storage.records import Record
@@ -63,7 +65,7 @@ class Kind(NamedTuple):
     build: Callable[[Description, Arrays, Ask], Policy]
 
 
-_FORMAT = Format("zoo_bridge policy", 1, _Metadata)
+_FORMAT = Format("zoo_bridge policy", 2, _Metadata)
 _METADATA_KEY = "zoo_bridge"
 _BIT_TYPES = {
     np.dtype(kind).name: np.dtype(kind)
@@ -203,16 +205,44 @@ def _wrong_type(given: object, needed: str) -> IncompatibleError:
     return IncompatibleError(f"it is a {type(given).__name__}, and {needed} is needed")
 
 
+def _describe_normalizer(normalizer: Normalizer, arrays: Arrays) -> Description:
+    moments = normalizer.mean, normalizer.variance, normalizer.remainder
+    return {
+        "moments": describe_tree(moments, arrays),
+        "clip": str(normalizer.clip),  # it may be infinite
+        "epsilon": normalizer.epsilon,
+    }
+
+
+def _build_normalizer(description: Description, arrays: Arrays) -> Normalizer:
+    mean, variance, *remainder = rebuild_tree(description["moments"], arrays)
+    return Normalizer(mean, variance, description["clip"], description["epsilon"], *remainder)
+
+
+def _describe_inputs(policy: SB3Policy | HostedSB3Policy, arrays: Arrays) -> Description:
+    normalizer = policy.normalizer and _describe_normalizer(policy.normalizer, arrays)
+    return {"inputs": policy.trained_on.as_json(), "normalizer": normalizer}
+
+
+def _build_inputs(description: Description, arrays: Arrays) -> tuple[Inputs, Normalizer | None]:
+    if "inputs" not in description:  # version 1
+        return Inputs(), upgraded_normalizer(description["interface"], _get(arrays, "actor."))
+    normalizer = description["normalizer"] and _build_normalizer(description["normalizer"], arrays)
+    return Inputs.from_json(description["inputs"]), normalizer
+
+
 def _describe_sb3(policy: SB3Policy, arrays: Arrays) -> Description:
     _put(arrays, "actor.", policy.weights)
     architecture = dataclasses.asdict(policy.architecture)
-    if architecture["extractor"] is None:
-        del architecture["extractor"]  # so the same weights have the checksum that they always had
-    return {"architecture": architecture}
+    return {"architecture": architecture, **_describe_inputs(policy, arrays)}
 
 
 def _build_sb3(description: Description, arrays: Arrays, ask: Ask) -> Policy:
-    return SB3Policy(Architecture.from_json(description["architecture"]), _get(arrays, "actor."))
+    fields, weights = description["architecture"], _get(arrays, "actor.")
+    if "inputs" not in description:
+        return SB3Policy.from_version_1(fields, weights)
+    inputs, normalizer = _build_inputs(description, arrays)
+    return SB3Policy(Architecture.from_json(fields), weights, normalizer).with_inputs(inputs)
 
 
 def _describe_lookup(policy: LookupPolicy, arrays: Arrays) -> Description:
@@ -229,13 +259,8 @@ def _build_lookup(description: Description, arrays: Arrays, ask: Ask) -> Policy:
 
 
 def _describe_normalized(policy: NormalizedPolicy, arrays: Arrays) -> Description:
-    normalizer = policy.normalizer
-    return {
-        "moments": describe_tree((normalizer.mean, normalizer.variance), arrays),
-        "clip": str(normalizer.clip),  # it may be infinite
-        "epsilon": normalizer.epsilon,
-        "policy": _describe(policy.policy, arrays),
-    }
+    normalizer = _describe_normalizer(policy.normalizer, arrays)
+    return {**normalizer, "policy": _describe(policy.policy, arrays)}
 
 
 def _build_normalized(description: Description, arrays: Arrays, ask: Ask) -> Policy:
@@ -245,8 +270,7 @@ def _build_normalized(description: Description, arrays: Arrays, ask: Ask) -> Pol
             given = given.policy
         return given
 
-    mean, variance = rebuild_tree(description["moments"], arrays)
-    normalizer = Normalizer(mean, variance, description["clip"], description["epsilon"])
+    normalizer = _build_normalizer(description, arrays)
     return NormalizedPolicy(_build(description["policy"], arrays, ask_for_inner), normalizer)
 
 
@@ -315,38 +339,43 @@ def _build_malib(description: Description, arrays: Arrays, ask: Ask) -> Policy:
 
 def _describe_hosted(policy: HostedSB3Policy, arrays: Arrays) -> Description:
     _put(arrays, "torch.", read_tensors(policy.player))
-    _put(arrays, "actor.", policy.statistics)
     return {
         "interface": dataclasses.asdict(policy.interface),
         "exploration_rate": policy.exploration_rate,
         "deterministic": policy.deterministic,
+        **_describe_inputs(policy, arrays),
     }
 
 
 def _build_hosted(description: Description, arrays: Arrays, ask: Ask) -> Policy:
     needed = "an SB3 model with the same custom parts"
     given = ask(needed)
-    interface, statistics = Interface.from_json(description["interface"]), _get(arrays, "actor.")
+    (inputs, normalizer), tensors = _build_inputs(description, arrays), _get(arrays, "torch.")
     rate, deterministic = float(description["exploration_rate"]), bool(description["deterministic"])
-    if is_sb3(given):
-        player: Any = getattr(given, "policy", given)
-        given = HostedSB3Policy(
-            player, rate, None, deterministic, "it was stored as a torch module"
-        )
-    elif isinstance(given, SB3Policy) and given.architecture.extractor is not None:
-        # Version 1 kept every custom extractor on the host, and `from_sb3` now traces it.
-        made = with_torch_tensors(given, _get(arrays, "torch."), rate, deterministic)
-        architecture = dataclasses.replace(made.architecture, interface=interface)
-        return SB3Policy(architecture, {**made.weights, **statistics})
-    if not isinstance(given, HostedSB3Policy):
+    if isinstance(given, SB3Policy):  # it was stored before its network could be translated
+        return _with_weights(given, tensors, rate, normalizer, deterministic).with_inputs(inputs)
+    if not (is_sb3(given) or isinstance(given, HostedSB3Policy)):
         raise _wrong_type(given, needed)
-    return given.replace(
-        player=with_tensors(given.player, _get(arrays, "torch.")),
-        statistics=statistics,
-        interface=interface,
-        exploration_rate=rate,
-        deterministic=deterministic,
+    player = given.player if isinstance(given, HostedSB3Policy) else getattr(given, "policy", given)
+    player, reason = with_tensors(player, tensors), "it was stored as a torch module"
+    policy = HostedSB3Policy(player, rate, normalizer, deterministic, reason)
+    return policy.replace(interface=Interface.from_json(description["interface"])).with_inputs(
+        inputs
     )
+
+
+def _with_weights(
+    like: SB3Policy, tensors: Arrays, rate: float, normalizer: Normalizer | None, greedy: bool
+) -> SB3Policy:
+    stored = {**tensors, EXPLORATION_RATE: np.float32(rate)}
+    weights = {}
+    for name, weight in like.weights.items():
+        found = weight if name.startswith(CONSTANT) else stored.get(name)
+        if np.shape(found) != weight.shape or found is None:
+            raise IncompatibleError(f"its weight {name} is not among the stored ones")
+        weights[name] = np.asarray(found, weight.dtype)
+    architecture = dataclasses.replace(like.architecture, deterministic=greedy)
+    return SB3Policy(architecture, weights, normalizer)
 
 
 def _describe_custom(policy: Policy, arrays: Arrays) -> Description:
