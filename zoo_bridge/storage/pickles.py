@@ -40,8 +40,11 @@ class _NeedsCodeError(Exception):
 
 
 class _InertUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> type[Pickled]:
-        return type("Pickled", (Pickled,), {"path": f"{module}.{name}"})
+    def find_class(self, module: str, name: str) -> type:
+        if (module, name) == ("collections", "OrderedDict"):
+            return dict
+        path = f"{module}.{name}".replace("numpy.core.", "numpy._core.")  # as before NumPy 2
+        return type("Pickled", (Pickled,), {"path": path})
 
 
 def load(data: bytes, what: str, trust: bool, builders: Mapping[str, Builder] | None = None) -> Any:

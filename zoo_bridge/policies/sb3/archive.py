@@ -8,7 +8,6 @@ import itertools
 import json
 import math
 import os
-import pickle
 import re
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -38,6 +37,7 @@ from zoo_bridge.policies.sb3.graph import UntranslatableError
 from zoo_bridge.policies.sb3.grid_cnn import GridCNN
 from zoo_bridge.policies.sb3.printed_spaces import read_action_space, read_space
 from zoo_bridge.policies.sb3.training import INPUTS_MEMBER, TrainingInputs
+from zoo_bridge.storage import pickles
 
 MAX_WEIGHT_BYTES = 2**30
 # The settings hold the last observation of every copy.
@@ -350,34 +350,9 @@ def _looks_normalized(space: Box, original: np.ndarray, last: np.ndarray) -> boo
     return not (one_step_apart or too_small) and bool(chance_to_fit > 0.02)
 
 
-class _Inert(dict):
-    """What every class and function in a pickle becomes. It only keeps what it is given."""
-
-    def __init__(self, *arguments: object) -> None:
-        self.parts = list(arguments)
-
-    def __setstate__(self, state: Sequence[object]) -> None:
-        self.parts += state
-
-
-class _InertUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> type:
-        return _Inert
-
-
 def _arrays_in(data: bytes) -> Any:
     """The array, or dict of arrays, that a pickle holds. None of its code runs."""
-
-    def array(found: Any) -> Any:
-        if len(found):
-            return {key: array(part) for key, part in found.items()}
-        content, shape, dtype = (
-            [part for part in found.parts if isinstance(part, kinds)][-1]
-            for kinds in (bytes | bytearray, tuple, _Inert)
-        )
-        return np.frombuffer(content, dtype.parts[0]).reshape(shape)
-
     try:
-        return array(_InertUnpickler(io.BytesIO(data)).load())
-    except Exception:  # it is no array, so it shows nothing but that it is there
+        return pickles.load(data, "It", trust=False)
+    except StorageError:  # it is no array, so it shows nothing but that it is there
         return np.zeros(0)

@@ -158,7 +158,9 @@ def _version_1_builders() -> dict[str, pickles.Builder]:
     lookup = calling(LookupPolicy, "codes", "choices", "num_actions", "start", "parents")
     builders = {
         **{f"policies.sb3.architecture.{name}": as_dict for name in records},
-        "policies.sb3.network.SB3Policy": calling(_sb3_policy, "architecture", "weights"),
+        "policies.sb3.network.SB3Policy": calling(
+            SB3Policy.from_version_1, "architecture", "weights"
+        ),
         "policies.simple.RandomPolicy": calling(RandomPolicy),
         "policies.lookup.LookupPolicy": lookup,
         "policies.normalized._Traced": normalized,
@@ -166,17 +168,6 @@ def _version_1_builders() -> dict[str, pickles.Builder]:
         "core.normalizer.Normalizer": calling(Normalizer, "mean", "variance", "clip", "epsilon"),
     }
     return {f"zoo_bridge.{path}": builder for path, builder in builders.items()}
-
-
-def _sb3_policy(fields: dict[str, Any], weights: dict[str, np.ndarray]) -> SB3Policy:
-    if hasattr(SB3Policy, "from_version_1"):
-        return SB3Policy.from_version_1(fields, weights)
-    from zoo_bridge.policies.sb3.architecture import Actions, Architecture, Input, Interface
-
-    face = fields["interface"]
-    parts = {"inputs": tuple(Input(**one) for one in face["inputs"])}
-    face = Interface(**face | parts | {"actions": Actions(**face["actions"])})
-    return SB3Policy(Architecture(**fields | {"interface": face}), weights)
 
 
 def _renumber(serials: np.ndarray, entries: Mapping[int, Entry]) -> None:
