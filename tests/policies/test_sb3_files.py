@@ -7,6 +7,7 @@ import pickle
 import zipfile
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -108,9 +109,10 @@ def test_files_of_older_releases(name):
 @pytest.mark.filterwarnings("error", "ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("algorithm", [PPO, DQN])
 def test_a_model_trained_without_statistics_gets_no_warning(algorithm, tmp_path):
-    model = build(algorithm).learn(8)
+    model = build(algorithm, gymnasium.make("CartPole-v1")).learn(8)
+    seen = draw(Box(-1, 1, (4,)))
     model.save(tmp_path / "model")
-    live, saved = (probabilities(from_sb3(m), draw(VECTOR)) for m in (model, tmp_path / "model"))
+    live, saved = (probabilities(from_sb3(m), seen) for m in (model, tmp_path / "model"))
     assert_close(live, saved)
 
 

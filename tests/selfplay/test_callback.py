@@ -279,9 +279,9 @@ def test_a_snapshot_keeps_the_running_moments_that_it_trained_under():
 def test_a_model_that_sees_through_an_outside_wrapper_is_refused(against):
     pool, venv = against(first=constant(0))
     outside = zb.to_sb3(wrappers.NormalizeObservation(OpponentWrapper(GAME, pool)), 2)
-    with pytest.raises(zb.ZooBridgeError, match="NormalizeObservation, which stands outside"):
+    with pytest.raises(zb.ZooBridgeError, match=r"NormalizeObservation.*inside OpponentWrapper"):
         pool.add("snapshot", learner(outside))
-    with pytest.raises(zb.ZooBridgeError, match="VecFrameStack, which stands outside"):
+    with pytest.raises(zb.ZooBridgeError, match=r"VecFrameStack.*inside OpponentWrapper"):
         learner(VecFrameStack(venv, 1)).learn(1, SelfPlayCallback(pool, 1))
     assert pool.ids == ("first",)
 

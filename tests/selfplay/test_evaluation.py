@@ -94,7 +94,8 @@ def test_without_opponents_the_policy_plays_everyone_for_the_games_own_rewards()
     result = evaluate(stack, RandomPolicy(), episodes=3)
     assert (result.mean_return, result.episodes, result.has_outcomes) == (7.5, 3, False)
     assert np.isnan([result.draw_rate, result.score, *result.win_interval]).all()
-    assert repr(result) == "<Evaluation of 3 episodes: return 7.500 (7.500 to 7.500)>"
+    # Three equal returns do not show that the game has no others.
+    assert repr(result) == "<Evaluation of 3 episodes: return 7.500 (-29.762 to 44.762)>"
     judged = evaluate(stack, RandomPolicy(), episodes=3, outcome=lambda r, seat: r[seat] - 7)
     assert judged.outcomes.tolist() == [0.5] * 3
 

@@ -37,7 +37,9 @@ class Normalizer(Node):
         """For SB3's moments. An almost constant feature would magnify the rounding of its mean."""
         rounded, variance = jax.tree.map(lambda one: np.array(one, np.float32), (mean, variance))
         remainder = jax.tree.map(lambda a, b: np.array(a - b, np.float32), mean, rounded)
-        return cls(rounded, variance, min(clip, np.finfo(np.float32).max), epsilon, remainder)
+        return cls(
+            rounded, variance, min(clip, float(np.finfo(np.float32).max)), epsilon, remainder
+        )
 
     def __call__(self, observation: PyTree, xp: ModuleType = jnp) -> PyTree:
         """One observation or a batch, normalized. `xp` may be NumPy."""

@@ -6,6 +6,7 @@ import os
 import warnings
 import zipfile
 from collections.abc import Callable, Hashable, Iterable
+from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
@@ -488,9 +489,9 @@ class FusedRecurrentPPO(_Fused, RecurrentPPO):
         """
         require_masks(bool(self.needs_masks), action_masks)
         # sb3-contrib's masked evaluation says which episodes go on, but never hands the state back.
-        forgotten = state is None and action_masks is not None and episode_start is not None
-        if forgotten and self._predicted and self._predicted[0].shape[1] == np.size(episode_start):
-            state = self._predicted
+        if state is None and action_masks is not None and episode_start is not None:
+            fits = self._predicted and self._predicted[0].shape[1] == np.size(episode_start)
+            state = self._predicted if fits else None
         with supplying(self.policy, action_masks):
             actions, self._predicted = self.policy.predict(
                 observation, state, episode_start, deterministic
@@ -529,7 +530,7 @@ def _gives_masks(env: VecEnv) -> bool:
 
 def _opened(path: File, mode: str) -> contextlib.AbstractContextManager[Any]:
     """As SB3 opens it. A file that was given open stays open."""
-    file = open_path(path, mode, suffix="zip")
+    file = open_path(Path(path) if isinstance(path, os.PathLike) else path, mode, suffix="zip")
     return contextlib.nullcontext(file) if file is path else file
 
 

@@ -187,7 +187,7 @@ def _require_torchs_backward(nodes: list[Any]) -> None:
         if (node := nodes.pop()) is None or node in seen:
             continue
         if isinstance(node, BackwardCFunction):
-            raise UntranslatableError(f"it has a backward pass of its own, {node.name()}")
+            raise UntranslatableError(f"it has a backward pass of its own, {type(node).__name__}")
         seen.add(node)
         nodes += [earlier for earlier, _ in node.next_functions]
 

@@ -181,7 +181,7 @@ def _tried(
     states = jax.ShapeDtypeStruct((batch.rows, batch.state_size), np.float32)
     with explaining_failures():
         outputs = jax.eval_shape(
-            lambda *arguments: network(*arguments, Chance(jax.random.key(0))).actor,
+            lambda w, x, s, memory: network(w, x, s, memory, Chance(jax.random.key(0))).actor,
             *(weights_of(tensors), batch.observations, states, sequences),
         )
     if isinstance(network.distribution, Categorical):

@@ -62,7 +62,12 @@ class Inputs:
         """Refuse a game whose wrappers would show the policy something else."""
         if self.wrappers is None or _by_kind(self.wrappers) == _by_kind(given):
             return
-        remedy = f"Use the game in the wrappers that it trained with. {insist}"
+        remedy = (
+            "Use the game in the wrappers that it trained with, and put them inside "
+            f"OpponentWrapper if there is one. {insist}"
+        )
+        if any(one.get("own") for one in (*self.wrappers, *given)):
+            remedy += " A wrapper that changes neither may say so with changes_play = False."
         if insist is _INSIST and any(one["name"] == RUNNING for one in self.wrappers):
             remedy = f"Train with {RUNNING} outside the others, so that a policy can carry it."
         raise IncompatibleError(

@@ -122,7 +122,7 @@ def input_name(key: str | None) -> str:
 
 
 def _discrete(shape: tuple[int, ...], choices: tuple[int, ...]) -> Space:
-    return MultiDiscrete(choices) if shape else Discrete(choices[0])
+    return MultiDiscrete([*choices]) if shape else Discrete(choices[0])
 
 
 def inputs_of(space: Space) -> tuple[Input, ...]:

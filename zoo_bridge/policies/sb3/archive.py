@@ -316,7 +316,9 @@ def shows_vec_normalize(space: Space, attributes: Mapping[str, Any]) -> bool:
     if last is None:
         return False
     parts = space.spaces if isinstance(space, Dict) else {None: space}
-    arrays = [one if isinstance(one, Mapping) else {None: one} for one in (original, last)]
+    arrays: list[Any] = [
+        one if isinstance(one, Mapping) else {None: one} for one in (original, last)
+    ]
     return any(
         _looks_normalized(part, arrays[0][key], arrays[1][key])
         for key, part in parts.items()

@@ -44,9 +44,11 @@ class Sequences(NamedTuple):
     """How a batch unrolls in time. Its rows are ordered by step, then by sequence."""
 
     first: Any  # an `LSTMState`, or one for each LSTM
-    keep: Array  # [steps, sequences]: 0 where the state that arrives at a step is dropped
+    keep: (
+        Array | np.ndarray
+    )  # [steps, sequences]: 0 where the state that arrives at a step is dropped
     # A minibatch may start in mid-episode. There `splice` is 1, and the state is `spliced`.
-    splice: Array | None = None
+    splice: Array | np.ndarray | None = None
     spliced: Any = None
 
 

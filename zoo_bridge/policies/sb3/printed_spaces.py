@@ -67,7 +67,7 @@ def _fields(kind: str, arguments: str) -> dict[str, Any]:
 def _array_space(kind: str, fields: dict[str, Any]) -> Space:
     if kind in ("Discrete", "MultiDiscrete"):
         choices = _sizes(_numbers(fields["n" if kind == "Discrete" else "nvec"]))
-        return Discrete(choices[0]) if kind == "Discrete" else MultiDiscrete(choices)
+        return Discrete(choices[0]) if kind == "Discrete" else MultiDiscrete([*choices])
     if kind not in ("Box", "MultiBinary"):
         raise UntranslatableError(f"one of its spaces is a {kind}")
     shape = _sizes(fields["_shape" if "_shape" in fields else "shape"])
@@ -83,7 +83,7 @@ def _array_space(kind: str, fields: dict[str, Any]) -> Space:
         whole = len(numbers) == math.prod(shape)
         sides.append(np.reshape(numbers, shape) if whole else np.full(shape, extreme(numbers)))
     with np.errstate(all="ignore"):
-        return Box(*(side.astype(dtype) for side in sides), dtype=dtype.type)
+        return Box(sides[0].astype(dtype), sides[1].astype(dtype), dtype=dtype.type)
 
 
 def _sizes(values: Sequence[float]) -> tuple[int, ...]:

@@ -303,7 +303,8 @@ class Recorder(TorchDispatchMode):
         """It is not run, since that would draw from the user's generator."""
         if name in _NOISES:
             result = torch.full(args[0].shape if name.endswith("_like") else args[0], 0.5)
-            name, arguments = name.removesuffix("_like"), [tuple(result.shape)]
+            arguments: list[object] = [tuple(result.shape)]
+            name = name.removesuffix("_like")
         else:
             input, p, training = args
             if not training or not p:

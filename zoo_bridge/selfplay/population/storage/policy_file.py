@@ -356,12 +356,11 @@ def _build_hosted(description: Description, arrays: Arrays, ask: Ask) -> Policy:
         return _with_weights(given, tensors, rate, normalizer, deterministic).with_inputs(inputs)
     if not (is_sb3(given) or isinstance(given, HostedSB3Policy)):
         raise _wrong_type(given, needed)
-    player = given.player if isinstance(given, HostedSB3Policy) else getattr(given, "policy", given)
-    player, reason = with_tensors(player, tensors), "it was stored as a torch module"
-    policy = HostedSB3Policy(player, rate, normalizer, deterministic, reason)
-    return policy.replace(interface=Interface.from_json(description["interface"])).with_inputs(
-        inputs
-    )
+    like = given.player if isinstance(given, HostedSB3Policy) else getattr(given, "policy", given)
+    player: Any = with_tensors(like, tensors)
+    policy = HostedSB3Policy(player, rate, normalizer, deterministic, "it was stored for torch")
+    interface = Interface.from_json(description["interface"])
+    return policy.replace(interface=interface).with_inputs(inputs)
 
 
 def _with_weights(
@@ -371,7 +370,7 @@ def _with_weights(
     weights = {}
     for name, weight in like.weights.items():
         found = weight if name.startswith(CONSTANT) else stored.get(name)
-        if np.shape(found) != weight.shape or found is None:
+        if found is None or found.shape != weight.shape:
             raise IncompatibleError(f"its weight {name} is not among the stored ones")
         weights[name] = np.asarray(found, weight.dtype)
     architecture = dataclasses.replace(like.architecture, deterministic=greedy)
