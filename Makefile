@@ -49,6 +49,7 @@ docs: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.python_games
 
 bench-learning: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.learning

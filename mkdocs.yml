@@ -12,6 +12,7 @@ nav:
       - tutorial.md
       - concepts.md
   - How to:
+      - how-to/pettingzoo.md
       - how-to/own-game.md
       - how-to/seeds.md
       - how-to/network-per-agent.md
@@ -25,6 +26,7 @@ nav:
       - wrappers.md
       - suites.md
       - jaxmarl.md
+      - pettingzoo.md
       - environments.md
       - own-game.md
       - resuming.md

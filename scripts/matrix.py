@@ -62,6 +62,7 @@ ROWS = {
     # What Gymnax, and so JaxMARL, holds users of a recent Python to.
     "jax-0.11": Row((*SMALL_INSTALL, "jax==0.11.*"), CORE_TESTS, "3.13"),
     "moviepy": Row(("moviepy",), ("tests/ecosystem/test_video.py",)),
+    "pettingzoo": Row(("chess", "rlcard"), ("tests/suites/pettingzoo/test_agreement.py",)),
     "sbx": Row(("sbx-rl",), ("tests/ecosystem/test_sbx.py",)),
     "torchrl": Row(("torchrl",), ("tests/ecosystem/test_torchrl.py", NEEDS("torchrl"))),
     "skrl": Row(("skrl",), ("tests/ecosystem/test_skrl.py", NEEDS("skrl"))),

@@ -86,7 +86,7 @@ class Adapter:
             )
         if render_mode is not None and not game.can_render:
             raise UnsupportedError(f"{game.name} cannot render. Leave render_mode unset.")
-        self._runner = runner
+        self._runner, runner.session.renders = runner, render_mode is not None
         self._strict = strict
         self._window = Window(game.name, game.render_fps) if render_mode == "human" else None
         self.render_mode = render_mode

@@ -1,5 +1,6 @@
 """Playing random legal episodes, with one compile for each method that is checked."""
 
+import contextlib
 from collections.abc import Iterable
 
 import jax
@@ -16,14 +17,15 @@ from zoo_bridge.conformance.structure import (
     value_problems,
 )
 from zoo_bridge.conformance.values import ValueChecker
-from zoo_bridge.core import Env, TimeStep, Wrapper
+from zoo_bridge.core import Env, TimeStep
 from zoo_bridge.core.batching import over_copies
 from zoo_bridge.core.env import Actions, State
 from zoo_bridge.core.errors import InvalidArgumentError, whole_number
 from zoo_bridge.core.masks import flat_mask, random_legal_action
 from zoo_bridge.core.node import PyTree
+from zoo_bridge.core.sessions import is_pure, session_of
 from zoo_bridge.core.spaces import random_member
-from zoo_bridge.core.wrapper import layers
+from zoo_bridge.core.wrapper import overrides
 
 _CALLS_MADE_TWICE = 4
 _PURE = "Take all randomness from key, and keep all that changes in the returned state."
@@ -69,18 +71,20 @@ def check(
             f"check takes a zb.Env, not {env!r}. Pass an instance of your game."
         )
     checker = _Checker(
+        env.plain(),
         whole_number("episodes", episodes, maximum=2**16),
         whole_number("max_steps", max_steps),
         whole_number("seed", seed, minimum=0),
     )
-    report = checker.run(env.plain())
+    report = checker.run()
     if raise_on_problems and not report.ok:
         raise CheckError(report) from checker.error
     return report
 
 
 class _Checker:
-    def __init__(self, episodes: int, max_steps: int, seed: int) -> None:
+    def __init__(self, env: Env, episodes: int, max_steps: int, seed: int) -> None:
+        self._env, self._session = env, session_of(env)
         self._episodes, self._max_steps = episodes, max_steps
         self._random = np.random.default_rng(seed)
         self._findings = Findings()
@@ -90,14 +94,14 @@ class _Checker:
         self._doing = "Reading the game's agents and spaces"
         self.error: Exception | None = None
 
-    def run(self, env: Env) -> CheckReport:
+    def run(self) -> CheckReport:
+        env = self._env
         try:
             self._require(declaration_problems(env))
-            last = self._play(env, "reset", None)
-            if any(
-                type(layer).restart not in (Env.restart, Wrapper.restart) for layer in layers(env)
-            ):
-                self._play(env, "restart", last)
+            with contextlib.closing(self._session), self._session.starting():
+                last = self._play(env, "reset", None)
+                if overrides(env, "restart"):
+                    self._play(env, "restart", last)
         except UnplayableError:
             pass
         except Exception as error:  # the game's own code can raise anything
@@ -108,29 +112,29 @@ class _Checker:
 
     def _play(self, env: Env, start: str, before: Result | None) -> Result:
         checker = ValueChecker(env, self._episodes, start, self._findings)
-        result = self._call(env, start, before)
+        result = self._call(env, start, before, checker.running)
         checker.check(*jax.device_get(result[1:]))
         for _ in range(self._max_steps):
             if not checker.running.any():
                 break
             self._steps += int(checker.running.sum())
-            result = self._call(env, "step", result)
+            result = self._call(env, "step", result, checker.running)
             checker.check(*jax.device_get(result[1:]))
         self._finished += int((~checker.running).sum())
         return result
 
-    def _call(self, env: Env, method: str, before: Result | None) -> Result:
+    def _call(self, env: Env, method: str, before: Result | None, running: np.ndarray) -> Result:
         self._doing = method
         seeds = self._random.integers(2**32, size=(self._episodes, 2), dtype=np.uint32)
         state, masks = (None, {}) if before is None else (before[0], before[1].action_mask)
-        arguments = env, state, masks, seeds
+        arguments = env, state, masks, seeds, running
         if method not in self._compiled:
             self._compiled[method] = self._compile(method, arguments)
-        result: Result = self._compiled[method](*arguments)
+        result: Result = jax.block_until_ready(self._compiled[method](*arguments))
+        self._session.raise_error()
         self._calls[method] = self._calls.get(method, 0) + 1
-        if self._calls[method] <= _CALLS_MADE_TWICE and not same_values(
-            result, self._compiled[method](*arguments)
-        ):
+        again = is_pure(env) and self._calls[method] <= _CALLS_MADE_TWICE
+        if again and not same_values(result, self._compiled[method](*arguments)):
             self._findings.add(f"{method} is impure: equal calls gave different results. {_PURE}")
         return result
 
@@ -151,9 +155,13 @@ class _Checker:
         # A check runs few steps, so optimising the code would take longer than running it.
         return first.lower().compile(known_options(QUICK_COMPILE))
 
-    def _one_copy(self, env: Env, method: str, state: State, masks: PyTree, seed: Array) -> Result:
+    def _one_copy(
+        self, env: Env, method: str, state: State, masks: PyTree, seed: Array, running: Array
+    ) -> Result:
         """One call of `method`, inspected while it is traced."""
         key, action_key = jax.random.split(jax.random.wrap_key_data(seed, impl="threefry2x32"))
+        if method != "reset":
+            state = env.active_where(state, running, anew=True)
         detector = MutationDetector(env, state)
         if method == "step":
             returned = env.step(state, _random_actions(env, masks, action_key), key)

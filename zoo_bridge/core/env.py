@@ -1,7 +1,7 @@
 """The one protocol that every suite is translated into and every adapter is served from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 from jax import Array
 
-from zoo_bridge.core.errors import UnsupportedError
+from zoo_bridge.core.errors import InvalidArgumentError, UnsupportedError
 from zoo_bridge.core.node import HostOnly, Node, PyTree
 from zoo_bridge.core.spaces import same_spaces
 from zoo_bridge.core.timestep import TimeStep
@@ -17,6 +17,7 @@ from zoo_bridge.core.timestep import TimeStep
 State = PyTree
 Actions = Mapping[str, PyTree]
 Statistics = Mapping[str, PyTree]
+TeamsLike = Mapping[str, Iterable[str]] | Sequence[Iterable[str]]
 
 
 class Env(Node, ABC):
@@ -283,6 +284,26 @@ class Env(Node, ABC):
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
+
+
+class UnknownTeams(dict[str, tuple[str, ...]]):
+    """One team of all agents, in a game whose sides nobody has given. Who needs them must ask."""
+
+
+def as_teams(agents: Sequence[str], teams: TeamsLike) -> dict[str, tuple[str, ...]]:
+    """`teams` by name, with every agent on exactly one side."""
+    groups = teams.values() if isinstance(teams, Mapping) else teams
+    try:
+        members = [(group,) if isinstance(group, str) else tuple(group) for group in groups]
+        valid = all(members) and sorted(sum(members, ())) == sorted(agents)
+    except TypeError:
+        valid = False
+    if not valid:
+        raise InvalidArgumentError(
+            f"teams must put each of {list(agents)} on exactly one side, not {teams!r}."
+        )
+    names = teams.keys() if isinstance(teams, Mapping) else [group[0] for group in members]
+    return dict(zip(names, members, strict=True))
 
 
 def alike(env: Env, agents: Iterable[str]) -> bool:

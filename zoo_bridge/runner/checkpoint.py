@@ -14,6 +14,7 @@ from zoo_bridge.core import Env, Wrapper
 from zoo_bridge.core.env import State
 from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, StorageError
 from zoo_bridge.core.node import _same
+from zoo_bridge.core.sessions import Session, bare_state, is_pure, with_bare_state
 from zoo_bridge.core.wrapper import layers
 from zoo_bridge.runner.state import RunnerState
 from zoo_bridge.storage import pickles, pytrees
@@ -38,10 +39,11 @@ class HasOpponents(Protocol):
     ) -> tuple[Self, State]: ...
 
 
-def save(state: RunnerState, originals: Originals) -> dict[str, Any]:
+def save(state: RunnerState, originals: Originals, session: Session) -> dict[str, Any]:
     """All that a runner built like this one needs to go on from `state`."""
     saved: list[dict[str, Any]] = []
     games = state.on_host().game
+    instances = session.saved(bare_state(state.env, games))
     for depth, layer in enumerate(layers(state.env)):
         if isinstance(layer, HasOpponents):
             saved.append({"opponents": layer._saved_opponents(games)})
@@ -49,7 +51,7 @@ def save(state: RunnerState, originals: Originals) -> dict[str, Any]:
             changes = _pickled_changes(originals[depth], layer) if depth in originals else None
             saved.append({"parameters": _parameters(layer), "attributes": changes})
         games = layer.inner_state(games) if isinstance(layer, Wrapper) else None
-    return {"config": _config(state), "layers": saved, **state.arrays()}
+    return {"config": _config(state), "layers": saved, "instances": instances, **state.arrays()}
 
 
 def restore(
@@ -66,6 +68,19 @@ def restore(
         _require_same(config, {"time_limit": env.time_limit})
     arrays = {"copies": pytrees.as_dicts(copies._replace(game=games)), "output": saved["output"]}
     return state.with_buffers(([], [])).with_env(env).with_arrays(arrays)
+
+
+def with_instances(
+    state: RunnerState, session: Session, saved: Mapping[str, Any], trust: bool
+) -> RunnerState:
+    """`state` once `session` holds the saved instances of a Python game. That cannot be undone."""
+    if is_pure(state.env):
+        return state
+    instances = pickles.load(saved["instances"], f"The state of {state.env.name}", trust)
+    copies = state.on_host()
+    games = with_bare_state(state.env, copies.game, functools.partial(session.restore, instances))
+    arrays = state.arrays() | {"copies": pytrees.as_dicts(copies._replace(game=games))}
+    return state.with_arrays(arrays)
 
 
 def originals_of(env: Env) -> Originals:

@@ -25,6 +25,7 @@ from zoo_bridge.core.forking import require_own_jax
 from zoo_bridge.core.memory import bytes_of, require_memory
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.seeds import Seeds, origin_of, seeds_per_copy
+from zoo_bridge.core.sessions import require_pure, session_of
 from zoo_bridge.core.wrapper import overrides
 from zoo_bridge.runner import checkpoint, validation
 from zoo_bridge.runner.batch import StepOutput
@@ -55,6 +56,9 @@ class Runner:
         require_own_jax()
         self.copies = whole_number("num_envs", copies, maximum=MAX_COPIES)
         self.placement = Placement.of(self.copies, devices, on_device)
+        if self.placement.sharded:
+            require_pure(env, "Running on several devices")
+        self.session = session_of(env)
         layout = Layout(view, self.copies, mode, self.placement)
         self._state = RunnerState.unstarted(env.plain(), layout)
         self._seeding = Seeding()
@@ -97,8 +101,9 @@ class Runner:
             origins[index] = origin_of(seeds[index])
         afresh = np.bool_(not state.copies or given.all())
         _, leaves, program, copies, output = state if state.copies else state.blank()
-        with _host_arguments():
+        with _host_arguments(), self.session.starting(seeds):
             buffers = program.reset(leaves, copies, output, (origins, seeded, chosen), afresh)
+            jax.block_until_ready(buffers)
         state = state.with_buffers(buffers)
         if self.placement.handed_out:
             result, summary = program.hand_over(leaves, state.output)
@@ -198,7 +203,7 @@ class Runner:
 
     def saved(self) -> dict[str, Any]:
         """All that a runner built like this one needs to go on from here."""
-        saved = checkpoint.save(self.require_running("get_state"), self._originals)
+        saved = checkpoint.save(self.require_running("get_state"), self._originals, self.session)
         signature = copy.deepcopy(self._signature)
         return {**saved, "signature": signature, "seeding": self._seeding.saved()}
 
@@ -207,6 +212,7 @@ class Runner:
         state = checkpoint.restore(self._open().synced(), self._originals, saved, trust)
         if saved["signature"] is not None and not other_game:
             checkpoint.require_same_game(saved["signature"], self._signature, self.env.name)
+        state = checkpoint.with_instances(state, self.session, saved, trust)
         self._keep_originals()
         self._state, self._seeding = state, seeding
 
@@ -220,6 +226,7 @@ class Runner:
     def close(self) -> None:
         """Refuse further play. Statistics stay readable, for snapshots of a finished run."""
         self._closed = True
+        self.session.close()
 
     def _open(self) -> RunnerState:
         require_own_jax()
@@ -259,6 +266,7 @@ class Runner:
             arrays=state.arrays() if state.copies else None,
             seeding=self._seeding.saved(),
             closed=self._closed,
+            renders=self.session.renders,
         )
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
@@ -272,6 +280,8 @@ class Runner:
         self.placement = Placement.up_to(self.copies, *devices)
         self._seeding, self._closed = Seeding.restored(saved["seeding"]).of_clone(), saved["closed"]
         env, self._originals = cloudpickle.loads(saved["env"])
+        self.session = session_of(env)
+        self.session.renders = saved["renders"]
         state = RunnerState.unstarted(env, Layout(view, self.copies, mode, self.placement))
         self._state = state if saved["arrays"] is None else state.with_arrays(saved["arrays"])
 

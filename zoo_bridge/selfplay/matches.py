@@ -1,5 +1,6 @@
 """Whole episodes between given policies, with no learner, on the device."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,6 +21,7 @@ from zoo_bridge.core.errors import (
     whole_number,
 )
 from zoo_bridge.core.seeds import Stream, key_at
+from zoo_bridge.core.sessions import is_pure, session_of
 from zoo_bridge.policies import Policy, as_policy
 from zoo_bridge.runner.views import Values
 from zoo_bridge.selfplay.opponents.groups import EntryRegistry, doubled_until
@@ -42,6 +44,7 @@ from zoo_bridge.wrappers.records import wrappers_in_play
 
 MAX_EPISODES = 10**7
 _BATCH_SIZE = 1024
+_PYTHON_BATCH_SIZE = 64  # each is an instance to build, and they step one after another
 # A registry is part of the compiled program, so all calls share one, each with serials of its own.
 _REGISTRY = EntryRegistry()
 _SERIALS = itertools.count()
@@ -100,17 +103,21 @@ def play_matches(
     origin = Stream.MATCHES.origin(seed)
     limit = np.int32(whole_number("max_steps", max_steps, maximum=2**31 - 1))
     play, parts = _compiled(jax.tree.structure((game, stacks)), members), []
-    size = min(_BATCH_SIZE, doubled_until(1, len(players)))
-    for start in range(0, len(players), size):
-        rows = start + np.arange(size)
-        wanted = rows < len(players)  # the last batch is filled up with games that never move
-        positions = origin + np.stack([rows, 0 * rows], axis=1).astype(np.uint32)
-        played = play(game, stacks, limit, players.take(rows, 0, mode="clip"), positions, wanted)
-        ends = _rows(played, wanted)
-        for row in np.flatnonzero((ends.fault != Fault.NONE) | ~np.isfinite(ends.returns).all(1)):
-            end = _rows(ends, row)
-            raise _error(game, stacks, players[start + row], start + int(row), end, subjects)
-        parts.append(Matches(ends.returns, ends.length, ends.outcomes, ends.metrics))
+    size = min(_BATCH_SIZE if is_pure(game) else _PYTHON_BATCH_SIZE, doubled_until(1, len(players)))
+    with contextlib.closing(session_of(game)) as session:
+        for start in range(0, len(players), size):
+            rows = start + np.arange(size)
+            wanted = rows < len(players)  # the last batch is filled up with games that never move
+            positions = origin + np.stack([rows, 0 * rows], axis=1).astype(np.uint32)
+            lineup = players.take(rows, 0, mode="clip")
+            with session.starting():
+                ends = _rows(play(game, stacks, limit, lineup, positions, wanted), wanted)
+            for row in np.flatnonzero(
+                (ends.fault != Fault.NONE) | ~np.isfinite(ends.returns).all(1)
+            ):
+                end = _rows(ends, row)
+                raise _error(game, stacks, players[start + row], start + int(row), end, subjects)
+            parts.append(Matches(ends.returns, ends.length, ends.outcomes, ends.metrics))
     return jax.tree.map(lambda *columns: np.concatenate(columns), *parts)
 
 
@@ -121,16 +128,22 @@ def replay_states(
     lineups = [{agents[0]: policy} for agents, policy in zip(members, policies, strict=True)]
     stacks, origin = _stacks(game, members, lineups, {}), Stream.REPLAY.origin(seed)
     players = np.array([stack.entries[0].serial for stack in stacks], np.int32)
-    state = _first_state(game, stacks, members, players, origin)
-    yield state.inner
-    for step in range(1, max_steps + 1):
-        if np.asarray(state.own.timestep.done):
-            return
-        state = _next_state(game, stacks, members, state, origin + np.array([0, step], np.uint32))
-        if (fault := int(state.own.fault)) != Fault.NONE:
-            end = _End(np.asarray(state.own.returns), step, None, {}, fault)
-            raise _error(game, stacks, players, 0, end, {})
+    with contextlib.closing(session_of(game)) as session:
+        session.renders = True
+        with session.starting():
+            state = jax.block_until_ready(_first_state(game, stacks, members, players, origin))
         yield state.inner
+        for step in range(1, max_steps + 1):
+            if np.asarray(state.own.timestep.done):
+                return
+            state = _next_state(
+                game, stacks, members, state, origin + np.array([0, step], np.uint32)
+            )
+            if (fault := int(state.own.fault)) != Fault.NONE:
+                session.raise_error()
+                end = _End(np.asarray(state.own.returns), step, None, {}, fault)
+                raise _error(game, stacks, players, 0, end, {})
+            yield state.inner
 
 
 class _End(NamedTuple):

@@ -1,7 +1,7 @@
 """A game's sides: who plays together, and what the policy of a side sees and does."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -11,14 +11,17 @@ from gymnasium import Space
 from jax import Array
 
 from zoo_bridge.core import Env, TimeStep
+from zoo_bridge.core.env import TeamsLike, UnknownTeams, as_teams
 from zoo_bridge.core.errors import (
     IncompatibleError,
     InvalidArgumentError,
+    UnsupportedError,
     ZooBridgeError,
     unknown_id,
 )
 from zoo_bridge.core.masks import all_legal, full_mask
 from zoo_bridge.core.node import PyTree
+from zoo_bridge.core.sessions import is_pure
 from zoo_bridge.core.spaces import device_dtype, map_space, placeholder, same_spaces
 from zoo_bridge.core.wrapper import layers
 from zoo_bridge.policies import HostPolicy, Policy
@@ -27,7 +30,6 @@ from zoo_bridge.wrappers.records import has_opponents
 
 Teams = Mapping[str, tuple[str, ...]]
 Members = tuple[tuple[str, ...], ...]  # the agents of each side
-TeamsLike = Mapping[str, Iterable[str]] | Sequence[Iterable[str]]
 
 
 def plain_game(game: object) -> Env:
@@ -44,18 +46,14 @@ def checked_teams(game: Env, teams: TeamsLike | None) -> dict[str, tuple[str, ..
     """`teams`, or the game's own, with every agent on exactly one side."""
     if teams is None:
         teams = game.teams
-    groups = teams.values() if isinstance(teams, Mapping) else teams
-    try:
-        members = [(group,) if isinstance(group, str) else tuple(group) for group in groups]
-        valid = all(members) and sorted(sum(members, ())) == sorted(game.agents)
-    except TypeError:
-        valid = False
-    if not valid:
+    if isinstance(teams, UnknownTeams):
+        together, apart = [list(game.agents)], [[agent] for agent in game.agents]
         raise InvalidArgumentError(
-            f"teams must put each of {list(game.agents)} on exactly one side, not {teams!r}."
+            f"Random play does not show who plays with whom in {game.name}. Give its sides to "
+            f"zb.wrap, as teams={together} if all cooperate or teams={apart} if each plays "
+            'alone. On the command line that is --set "teams=...".'
         )
-    names = teams.keys() if isinstance(teams, Mapping) else [group[0] for group in members]
-    return dict(zip(names, members, strict=True))
+    return as_teams(game.agents, teams)
 
 
 def opposing_teams(game: Env, teams: TeamsLike | None) -> dict[str, tuple[str, ...]]:
@@ -100,6 +98,7 @@ class Role(NamedTuple):
     observation_space: Space
     action_space: Space
     masked: bool
+    has_state: bool = True  # that a policy can read
 
     @classmethod
     def of(cls, game: Env, agents: Sequence[str], first: TimeStep, remedy: str) -> "Role":
@@ -110,7 +109,8 @@ class Role(NamedTuple):
                 f"One policy cannot play agents of {game.name} with unequal spaces: {spaces}. "
                 f"{remedy}, or wrap the game in wrappers.PadSpaces."
             )
-        return cls(*spaces[agents[0]], any(agent in first.action_mask for agent in agents))
+        masked = any(agent in first.action_mask for agent in agents)
+        return cls(*spaces[agents[0]], masked, is_pure(game))
 
     def seen_by(self, agents: Sequence[str], timestep: TimeStep) -> tuple[PyTree, Array | None]:
         """The agents' observations and masks, stacked."""
@@ -135,6 +135,11 @@ class Role(NamedTuple):
 
     def require_fit(self, policy_id: str, policy: Policy) -> None:
         """Trace one decision, so that a misfit is named now and not in the middle of a step."""
+        if policy.reads_state and not self.has_state:
+            raise UnsupportedError(
+                f"The policy {policy_id!r} has reads_state=True, and this game keeps its state in "
+                "a Python object. Let the policy use its observation."
+            )
         if not self.can_try(policy):
             return
 

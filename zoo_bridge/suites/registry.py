@@ -9,6 +9,7 @@ A suite is a module, or any object, with three functions:
 """
 
 import contextlib
+import functools
 import importlib
 import importlib.metadata
 import inspect
@@ -21,6 +22,7 @@ from typing import Any, NamedTuple
 import jax
 
 from zoo_bridge.core import Env
+from zoo_bridge.core.env import TeamsLike
 from zoo_bridge.core.errors import (
     InvalidArgumentError,
     MissingExtraError,
@@ -33,6 +35,7 @@ from zoo_bridge.core.forking import require_own_jax
 from zoo_bridge.core.node import HostOnly
 from zoo_bridge.core.wrapper import layers
 from zoo_bridge.suites import user_games
+from zoo_bridge.suites.pettingzoo import is_game
 from zoo_bridge.wrappers import TimeLimit
 
 ENTRY_POINT_GROUP = "zoo_bridge.suites"
@@ -123,7 +126,8 @@ def make(env_id: str, /, *, max_cycles: int | None = None, **options: Any) -> En
             anything that `wrap` takes. That runs its code, so pass only text that you trust.
         max_cycles: Truncate an episode after exactly this many steps. Your own class or factory
             is given it too, if it has such a parameter.
-        **options: The game's own options. Each either takes effect or is refused.
+        **options: The game's own options. Each either takes effect or is refused. A PettingZoo
+            game also takes `teams` and `workers`, as in `wrap`.
 
     Returns:
         The game as pure functions, for an adapter such as `to_sb3` or for use in JAX.
@@ -149,9 +153,8 @@ def make(env_id: str, /, *, max_cycles: int | None = None, **options: Any) -> En
     if max_cycles is not None:
         given["max_cycles"] = max_cycles = whole_number("max_cycles", max_cycles, maximum=2**31 - 1)
     if names_code(env_id):
-        env = _user_game(env_id, options, max_cycles).replace(
-            _imported_as=HostOnly((env_id, given))
-        )
+        env, max_cycles = _user_game(env_id, options, max_cycles)
+        env = env.replace(_imported_as=HostOnly((env_id, given)))
     else:
         game = _suite_game(env_id, options, max_cycles)
         env = game.replace(name=env_id, _made_with=HostOnly((given, jax.tree.leaves(game))))
@@ -214,15 +217,47 @@ def _suite_game(env_id: str, options: dict[str, Any], max_cycles: int | None) ->
     return suite.make(name, **options)
 
 
-def _user_game(import_path: str, options: dict[str, Any], max_cycles: int | None) -> Env:
-    built = user_games.build(import_path, options, max_cycles)
+def _user_game(
+    import_path: str, options: dict[str, Any], max_cycles: int | None
+) -> tuple[Env, int | None]:
+    """The game, and the limit that it has yet to get."""
+    found = user_games.find(import_path)
+    ours = {
+        name: options[name]
+        for name in ("teams", "workers")
+        if name in options and not user_games.has_parameter(found, name)
+    }
+    own = {name: value for name, value in options.items() if name not in ours}
+    built = user_games.build(import_path, found, own, max_cycles)
+    if is_game(built):
+        return _user_pettingzoo_game(found, built, own, max_cycles, **ours)
+    if ours:
+        built = user_games.build(import_path, found, options, max_cycles)
     try:
         game = wrap(built).plain()
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"{import_path} gives no game: {error}") from error
     if max_cycles is not None:
         user_games.require_no_earlier_limit(game, max_cycles)
-    return game
+    return game, max_cycles
+
+
+def _user_pettingzoo_game(
+    found: Any, built: Any, options: dict[str, Any], max_cycles: int | None, **ours: Any
+) -> tuple[Env, int | None]:
+    if built is not found:
+        # PettingZoo's own factories hand `**kwargs` on to the game.
+        takes_limit = user_games.has_parameter(found, "max_cycles") or (
+            hasattr(built.unwrapped, "max_cycles") and user_games.accepts(found, "max_cycles")
+        )
+        built.close()
+        if max_cycles is not None and takes_limit:
+            options, max_cycles = {**options, "max_cycles": max_cycles}, None
+        found = functools.partial(found, **options)
+    game: Any = wrap(found, **ours)
+    if max_cycles is not None:
+        game.require_no_earlier_limit(max_cycles)
+    return game, max_cycles
 
 
 def _suites_in_use() -> Iterator[ModuleType]:
@@ -235,16 +270,20 @@ def _suites_in_use() -> Iterator[ModuleType]:
             yield _load(name)
 
 
-def wrap(upstream: object) -> Env:
-    """Translate an environment object of a supported suite, or of a subclass of one.
+def wrap(upstream: object, *, teams: TeamsLike | None = None, workers: int = 1) -> Env:
+    """Translate an environment of a supported suite, or a PettingZoo game that runs in Python.
 
     Args:
         upstream: An environment of a suite that `make` knows, of CrazyRL or of a plug-in suite;
-            for XLand-MiniGrid, the pair `(env, params)`. An `Env` is returned as it is, and an id
-            is passed to `make`.
+            for XLand-MiniGrid, the pair `(env, params)`. Or a function or class that makes an
+            `AECEnv` or a `ParallelEnv`, or such an environment, which is copied. An `Env` is
+            returned as it is, and an id is passed to `make`.
+        teams: The sides of a PettingZoo game, as `{side: agents}`. Default: those that random
+            play makes plain.
+        workers: The number of processes that play a PettingZoo game. With 1, it is this one.
 
     Returns:
-        The game as an `Env`, with the given object as its `upstream`.
+        The game as an `Env`. That of a JAX game has the given object as its `upstream`.
 
     Raises:
         InvalidArgumentError: If no suite recognises the object.
@@ -255,19 +294,35 @@ def wrap(upstream: object) -> Env:
         >>> wrap(pgx.make("tic_tac_toe")).agents
         ('player_0', 'player_1')
     """
-    if isinstance(upstream, Env):
-        return upstream
+    ours: dict[str, Any] = {} if teams is None else {"teams": teams}
+    if workers != 1:
+        ours["workers"] = workers
     if isinstance(upstream, str):
-        return make(upstream)
-    require_own_jax()
-    for suite in _suites_in_use():
-        env: Env | None = suite.wrap(upstream)
-        if env is not None:
-            return env
+        return make(upstream, **ours)
+    env = upstream if isinstance(upstream, Env) else _of_a_suite(upstream)
+    if env is not None:
+        if ours:
+            raise InvalidArgumentError(
+                f"{' and '.join(ours)} can be given only with a PettingZoo game that is not yet "
+                f"wrapped. For {env.name}, pass teams= to OpponentWrapper or evaluate."
+            )
+        return env
+    from zoo_bridge.suites.pettingzoo.env import PettingZooEnv, copier
+
+    factory: Any = copier(upstream) if is_game(upstream) else upstream
+    if callable(factory) and user_games.accepts(factory) and is_game(first := factory()):
+        return PettingZooEnv(factory, first, teams, workers)
     raise InvalidArgumentError(
-        f"{upstream!r} is not an environment of a known suite ({', '.join(_SUITES)}). "
-        "Pass an instance of one, an id, or your own subclass of zb.Env."
+        f"{upstream!r} is not an environment of a known suite ({', '.join(_SUITES)}). Pass an "
+        "instance of one or of your own zb.Env, an id, or a function without arguments that makes "
+        "a PettingZoo game, such as connect_four_v3.env."
     )
+
+
+def _of_a_suite(upstream: object) -> Env | None:
+    require_own_jax()
+    found = (suite.wrap(upstream) for suite in _suites_in_use())
+    return next((env for env in found if env is not None), None)
 
 
 def as_env(env: object) -> Env:

@@ -39,18 +39,46 @@ def is_import_path(text: str) -> bool:
     return name.isidentifier() and (where.endswith(".py") or is_module)
 
 
-def build(import_path: str, options: Mapping[str, Any], max_cycles: int | None) -> object:
-    """Import a class or a factory and call it with the options. Any other object is taken as it is.
+def find(import_path: str) -> object:
+    """Import what the path names.
 
     Raises:
-        InvalidArgumentError: The import or the call fails, or an option is not one of its own.
+        InvalidArgumentError: The import fails.
         UnknownIdError: The module has nothing of that name.
     """
     where, _, name = import_path.rpartition(":")
     module = _import(where)
     if not hasattr(module, name):
         raise unknown_id(f"class or function in {where} named", name, _defined_in(module))
-    factory = getattr(module, name)
+    return getattr(module, name)
+
+
+def has_parameter(factory: Any, name: str) -> bool:
+    with contextlib.suppress(TypeError, ValueError):  # it has no signature
+        return name in inspect.signature(factory).parameters
+    return False
+
+
+def accepts(factory: Any, *names: str) -> bool:
+    """Whether it takes keywords of these names, or with none, can be called without arguments."""
+    try:
+        signature = inspect.signature(factory)
+        (signature.bind_partial if names else signature.bind)(**dict.fromkeys(names))
+    except TypeError:
+        return False
+    except ValueError:  # it has no signature, so a call must tell
+        pass
+    return True
+
+
+def build(
+    import_path: str, factory: Any, options: Mapping[str, Any], max_cycles: int | None
+) -> object:
+    """Call a class or a factory with the options. Any other object is taken as it is.
+
+    Raises:
+        InvalidArgumentError: The call fails, or an option is not one of its own.
+    """
     if not callable(factory):
         if options:
             raise InvalidArgumentError(f"{import_path} is built already, so it takes no options.")
@@ -70,9 +98,9 @@ def build(import_path: str, options: Mapping[str, Any], max_cycles: int | None) 
     except ZooBridgeError:
         raise
     except Exception as error:
+        file = getattr(inspect.getmodule(factory), "__file__", None)
         raise InvalidArgumentError(
-            f"{import_path} cannot be built: {_cause(error, module.__file__)}. Check its code and "
-            "its options."
+            f"{import_path} cannot be built: {_cause(error, file)}. Check its code and its options."
         ) from error
 
 

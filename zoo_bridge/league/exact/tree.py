@@ -16,6 +16,7 @@ from zoo_bridge.core import Env, TimeStep, Wrapper
 from zoo_bridge.core.env import State
 from zoo_bridge.core.errors import InvalidArgumentError, UnsupportedError
 from zoo_bridge.core.node import PyTree
+from zoo_bridge.core.sessions import require_pure
 from zoo_bridge.core.spaces import placeholder
 from zoo_bridge.league.exact.information_states import InformationStates
 from zoo_bridge.league.exact.tracing import concatenate, in_chunks, take, uses_key
@@ -48,6 +49,7 @@ class GameTree:
     """A game's information states and terminal histories. A seat is an index into `game.agents`."""
 
     def __init__(self, game: Env) -> None:
+        require_pure(game, "An exact value")
         self._game = game
         self.information_states: list[InformationStates] = []
         for agent in game.agents:

@@ -14,10 +14,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from zoo_bridge.core import Env, TimeStep, Wrapper, WrapperState
+from zoo_bridge.core import Env, TimeStep, WrapperState
 from zoo_bridge.core.batching import any_copy, select, strongly_typed, when
 from zoo_bridge.core.env import State
 from zoo_bridge.core.node import PyTree, stored_as
+from zoo_bridge.core.sessions import bare_state
 from zoo_bridge.core.spaces import placeholder
 from zoo_bridge.selfplay.opponents.groups import PolicyInput
 from zoo_bridge.selfplay.opponents.policy_stack import PolicyStack
@@ -117,7 +118,8 @@ class GameLoop:
                 result = jnp.sign(self.outcome(episode)).astype(jnp.int32) + 1
                 return new._replace(own=new.own._replace(skipped=episode.skipped.at[result].add(1)))
 
-            return when(again, restart, state), again, key
+            state = when(again, restart, state)
+            return state, again & ~self._learner_to_move(state.own), key
 
         first = state, ~self._learner_to_move(state.own), key
         return jax.lax.while_loop(lambda carry: any_copy(carry[1]), attempt, first)[0]
@@ -167,14 +169,14 @@ class GameLoop:
                     action = jax.tree.map(_in_dtype_of, action, joint[agent])
                     joint[agent] = select(episode.rotation == rotation, action, joint[agent])
 
-        hidden_states, fault, bare_state = [], episode.fault, _bare_state(self.game, state.inner)
+        hidden_states, fault, bare = [], episode.fault, bare_state(self.game, state.inner)
         for index, (stack, seat) in enumerate(zip(self.stacks, seating.seats, strict=True)):
             due = self.rows(episode.timestep.to_move, seat.sides, episode) & running
             if seating.learner_sides:
                 due &= jnp.array(seat.sides)[episode.rotation] != self.learner_side(episode)
             observation, mask = self.observed(stack.role, seat.sides, episode)
             own_keys = keys[1 + sum(sizes[:index]) :][: sizes[index]]
-            states = jax.tree.map(functools.partial(_repeated, sizes[index]), bare_state)
+            states = jax.tree.map(functools.partial(_repeated, sizes[index]), bare)
             agents = self.rows(jnp.arange(len(self.game.agents)), seat.sides, episode)
             inputs = PolicyInput(observation, mask, own_keys, due, states, agents)
             output = stack.act(episode.opponents[index], episode.hidden_states[index], inputs)
@@ -232,11 +234,6 @@ class GameLoop:
     def _initial_hidden_states(self, opponents: Array) -> tuple[dict[int, PyTree], ...]:
         sizes = map(self.seating.team_size, self.seating.seats)
         return tuple(map(PolicyStack.initial_hidden_state, self.stacks, opponents, sizes))
-
-
-def _bare_state(game: Env, state: State) -> State:
-    """The state of the game under all wrappers."""
-    return _bare_state(game.env, game.inner_state(state)) if isinstance(game, Wrapper) else state
 
 
 def _repeated(count: int, leaf: Array) -> Array:

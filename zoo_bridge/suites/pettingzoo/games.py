@@ -1,0 +1,364 @@
+"""Steps instances of a PettingZoo game, and writes what they show into records of one dtype."""
+
+import contextlib
+import dataclasses
+import functools
+import io
+import operator
+import pickle
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Dict, Tuple
+from gymnasium.utils import EzPickle
+from pettingzoo import AECEnv, ParallelEnv
+from pettingzoo.utils.conversions import aec_to_parallel
+
+MASK = "action_mask"
+Path = tuple[str | int, ...]  # the keys that lead to one array of a nested value
+Factory = Callable[..., Any]
+
+
+class Position(NamedTuple):
+    """What a game shows after a reset or a step, by its own ids of agents."""
+
+    observations: Mapping[Hashable, Any]
+    rewards: Mapping[Hashable, Any]
+    terminations: Mapping[Hashable, bool]
+    truncations: Mapping[Hashable, bool]
+    infos: Mapping[Hashable, Mapping[str, Any]]
+    live: list[Hashable]  # empty once the episode is over
+    acting: list[Hashable]
+
+
+class Turns:
+    """An `AECEnv`, of which a step is one live agent's move."""
+
+    def __init__(self, env: AECEnv) -> None:
+        self.env, self._over = env, False
+
+    def reset(self, seed: int) -> Position:
+        # Not sooner, since a game may be unable to draw its last position without its agents.
+        if self._over:
+            self._over = False
+            self._dismiss_finished(len(self.env.agents))
+        self.env.reset(seed=seed)
+        return self._position({})
+
+    def step(self, actions: Mapping[Hashable, Any]) -> Position:
+        (action,) = actions.values()
+        self.env.step(action)
+        return self._position(dict(self.env.rewards))
+
+    def _position(self, rewards: Mapping[Hashable, Any]) -> Position:
+        env = self.env
+        ended, cut_off, infos = dict(env.terminations), dict(env.truncations), dict(env.infos)
+        agents = list(env.agents)
+        live = [agent for agent in agents if not (ended[agent] or cut_off[agent])]
+        observations = {agent: env.observe(agent) for agent in agents if agent not in live}
+        self._over = not live
+        if self._over:
+            return Position(observations, rewards, ended, cut_off, infos, [], [])
+        if observations:
+            self._dismiss_finished(len(observations))
+            infos.update(env.infos)
+        if (mover := env.agent_selection) not in live:
+            raise incompatible(
+                f"agent_selection stays at {mover!r}, who is done. Let step(None) for such an "
+                "agent call self._was_dead_step(None)."
+            )
+        observations.update({agent: env.observe(agent) for agent in live})
+        return Position(observations, rewards, ended, cut_off, infos, live, [mover])
+
+    def _dismiss_finished(self, count: int) -> None:
+        """PettingZoo gives an agent that is done one more turn, with None as its action."""
+        env = self.env
+        for _ in range(count):
+            agent = env.agent_selection
+            if agent not in env.agents or not (env.terminations[agent] or env.truncations[agent]):
+                return
+            env.step(None)
+
+
+class Rounds:
+    """A `ParallelEnv`."""
+
+    def __init__(self, env: ParallelEnv) -> None:
+        self.env = env
+
+    def reset(self, seed: int) -> Position:
+        observations, infos = self.env.reset(seed=seed)
+        live = list(self.env.agents)
+        return Position(observations, {}, {}, {}, infos, live, live)
+
+    def step(self, actions: dict[Hashable, Any]) -> Position:
+        observations, rewards, ended, cut_off, infos = self.env.step(actions)
+        live = [agent for agent in self.env.agents if not (ended.get(agent) or cut_off.get(agent))]
+        return Position(observations, rewards, ended, cut_off, infos, live, live)
+
+
+def driver_of(env: AECEnv | ParallelEnv, turn_based: bool) -> Turns | Rounds:
+    if isinstance(env, AECEnv):
+        return Turns(env) if turn_based else Rounds(aec_to_parallel(env))
+    return Rounds(env)
+
+
+class Seat(NamedTuple):
+    """Where an agent's arrays are in what the game shows, and in a record."""
+
+    agent: Hashable
+    action_space: Space
+    observation: dict[str, Path]  # by field of the record
+    mask: str | None  # its field
+    mask_in_info: bool
+
+    def mask_in(self, position: Position) -> np.ndarray | None:
+        """Its action mask as one vector, if the game gives one now."""
+        holder = (position.infos if self.mask_in_info else position.observations).get(self.agent)
+        mask = holder.get(MASK) if self.mask and holder else None
+        if isinstance(mask, tuple):  # as `MultiDiscrete.sample` takes it
+            return np.concatenate([np.ravel(part) for part in mask])
+        return None if mask is None else np.ravel(mask)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How to play a game, and the record of one of its positions.
+
+    Attributes:
+        record: Has `reward`, `terminated`, `truncated` and `acting`, each with a row for each
+            agent, and the fields that the other attributes name.
+        infos: By field, the key of the agents' infos.
+        state: By field, an array of `state()`.
+    """
+
+    turn_based: bool
+    record: np.dtype
+    seats: tuple[Seat, ...]
+    infos: dict[str, str]
+    state: dict[str, Path]
+
+    def blank(self) -> np.ndarray:
+        """A record of zeros in which all agents act, and may play anything."""
+        record = np.zeros((), self.record)
+        for field in ("acting", *(seat.mask for seat in self.seats if seat.mask)):
+            record[field] = True
+        return record
+
+
+class Instance:
+    """One game, with the record of its position. An agent that has left keeps its observation."""
+
+    def __init__(self, layout: Layout, driver: Turns | Rounds, record: np.ndarray) -> None:
+        self.driver, self.record, self._layout = driver, record, layout
+        self._fields = {name: record[name] for name in layout.record.names or ()}
+        self.live: list[Hashable] = []
+
+    def reset(self, seed: int) -> None:
+        self.record[...], self.live = 0, []
+        self._write(self.driver.reset(seed))
+
+    def step(self, actions: Sequence[Any], row: int) -> None:
+        """`actions` has a batch for each agent."""
+        self._fields["reward"][:] = 0
+        if self.live:
+            pairs = zip(self._layout.seats, actions, self._fields["acting"].tolist(), strict=True)
+            moves = {
+                seat.agent: _member(seat.action_space, batch, row)
+                for seat, batch, acting in pairs
+                if acting
+            }
+            self._write(self.driver.step(moves))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Instance, (self._layout, self.driver, self.record), {"live": self.live}
+
+    def _write(self, position: Position) -> None:
+        layout, fields = self._layout, self._fields
+        terminated, truncated = fields["terminated"], fields["truncated"]
+        for index, seat in enumerate(layout.seats):
+            agent, was_out = seat.agent, terminated[index] or truncated[index]
+            fields["reward"][index] = position.rewards.get(agent, 0)
+            fields["acting"][index] = acting = agent in position.acting
+            if was_out and acting:
+                raise incompatible(
+                    f"{agent!r} acts again after it was done. Keep an agent that will return "
+                    "in the game, without a termination or truncation."
+                )
+            if not was_out and agent not in position.live:
+                cut_off = position.truncations.get(agent) and not position.terminations.get(agent)
+                has_yet_to_join = position.live and not (
+                    agent in self.live or cut_off or position.terminations.get(agent)
+                )
+                if not has_yet_to_join:
+                    (truncated if cut_off else terminated)[index] = True
+            self._write_view(seat, position, acting)
+            for field, key in layout.infos.items():
+                value = (position.infos.get(agent) or {}).get(key)
+                fits = is_numeric(value) and np.shape(value) == fields[field].shape[1:]
+                if fits or not was_out:
+                    fields[field][index] = value if fits else 0
+        self.live = position.live
+        if layout.state:
+            self._write_arrays(layout.state, self.driver.env.state(), "state()")
+
+    def _write_view(self, seat: Seat, position: Position, acting: bool) -> None:
+        observation = position.observations.get(seat.agent)
+        if observation is not None:
+            self._write_arrays(seat.observation, observation, seat.agent)
+        elif acting:
+            raise incompatible(f"{seat.agent!r} is to act, and has no observation. Give it one.")
+        if seat.mask:
+            mask, target = seat.mask_in(position) if acting else None, self._fields[seat.mask]
+            if mask is not None and mask.shape != target.shape:
+                raise incompatible(
+                    f"The action mask of {seat.agent!r} has {mask.size} entries, and its action "
+                    f"space {seat.action_space} needs {target.size}."
+                )
+            target[:] = True if mask is None else mask
+        elif seat.mask_in_info and MASK in (position.infos.get(seat.agent) or ()):
+            raise incompatible(
+                f"{seat.agent!r} gets an action mask now, and got none when the game was wrapped. "
+                "Put one into its info from the reset on."
+            )
+
+    def _write_arrays(self, paths: Mapping[str, Path], whole: Any, owner: Hashable) -> None:
+        for field, path in paths.items():
+            value = np.asarray(functools.reduce(operator.getitem, path, whole))
+            target = self._fields[field]
+            fits = value.shape == target.shape or value.size == target.size == 1
+            if fits:
+                target[...] = value
+                fits = value.dtype == target.dtype or target.dtype.kind == "f"
+                fits = fits or bool((target == value).all())
+            if not fits:
+                what = owner if paths is self._layout.state else f"The observation of {owner!r}"
+                raise incompatible(
+                    f"{what}{''.join(f'[{key!r}]' for key in path)} is {value.dtype}"
+                    f"{list(value.shape)}, and its space, which holds {target.dtype}"
+                    f"{list(target.shape)}, cannot take those values. Correct the declared space."
+                )
+
+
+class Shard:
+    """The instances that one process plays, by their rows in a session."""
+
+    def __init__(self, factory: Factory, layout: Layout, name: str) -> None:
+        self._factory, self._layout, self._name = factory, layout, name
+        self._instances: dict[int, Instance] = {}
+
+    def reset(self, rows: list[int], seeds: np.ndarray) -> np.ndarray:
+        records = np.empty(len(rows), self._layout.record)
+        for index, row in enumerate(rows):
+            with self._naming(row):
+                if row not in self._instances:
+                    self._instances[row] = self._new_instance()
+                self._instances[row].reset(int(seeds[index]))
+            records[index] = self._instances[row].record
+        return records
+
+    def step(self, rows: list[int], actions: Sequence[Any]) -> np.ndarray:
+        records = np.empty(len(rows), self._layout.record)
+        for index, row in enumerate(rows):
+            with self._naming(row):
+                self._instances[row].step(actions, index)
+            records[index] = self._instances[row].record
+        return records
+
+    def render(self, row: int) -> Any:
+        with self._naming(row):
+            return self._instances[row].driver.env.render()
+
+    def pickles(self) -> dict[int, bytes]:
+        return {row: pickled(instance) for row, instance in self._instances.items()}
+
+    def unpickle(self, pickles: Mapping[int, bytes]) -> None:
+        instances = {row: pickle.loads(data) for row, data in pickles.items()}
+        self.close()
+        self._instances = instances
+
+    def close(self) -> None:
+        instances, self._instances = self._instances, {}
+        with contextlib.ExitStack() as closing:  # which goes on if one of them raises
+            for instance in instances.values():
+                closing.callback(instance.driver.env.close)
+
+    def _new_instance(self) -> Instance:
+        env = self._factory()
+        if any(env.unwrapped is one.driver.env.unwrapped for one in self._instances.values()):
+            raise incompatible("The function gives the same game each time. Let it make a new one.")
+        return Instance(self._layout, driver_of(env, self._layout.turn_based), self._layout.blank())
+
+    @contextlib.contextmanager
+    def _naming(self, row: int) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            error.add_note(f"This happened in sub-environment {row} of {self._name}.")
+            raise
+
+
+def _member(space: Any, batch: Any, row: int) -> Any:
+    """One row of a batch of actions, as `space.sample()` would give it."""
+    if isinstance(space, Dict):
+        return {key: _member(part, batch[key], row) for key, part in space.spaces.items()}
+    if isinstance(space, Tuple):
+        return tuple(_member(part, batch[index], row) for index, part in enumerate(space.spaces))
+    return batch[row].astype(space.dtype)
+
+
+def is_numeric(value: object) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "biuf"
+    return isinstance(value, int | float)
+
+
+def incompatible(message: str) -> Exception:
+    from zoo_bridge.core.errors import IncompatibleError  # its package imports JAX
+
+    return IncompatibleError(message)
+
+
+class _Pickler(cloudpickle.Pickler):
+    """`EzPickle`, which PettingZoo's games use, keeps only the arguments of the constructor."""
+
+    rebuilds = False
+
+    def reducer_override(self, value: Any) -> Any:
+        if getattr(type(value), "__getstate__", None) is not EzPickle.__getstate__:
+            return super().reducer_override(value)
+        if not self.rebuilds:
+            return object.__new__, (type(value),), vars(value), None, None, _set_attributes
+        kept = {name: one for name, one in vars(value).items() if _can_pickle(one)}
+        build = functools.partial(type(value), *value._ezpickle_args, **value._ezpickle_kwargs)
+        return build, (), kept, None, None, _set_attributes
+
+
+def pickled(value: object, rebuilds: bool = False) -> bytes:
+    """A pickle that has all attributes of the games in `value`.
+
+    Args:
+        value: Anything.
+        rebuilds: Let a game's constructor make those that cannot be pickled, such as its screen.
+            That will do for a game that is reset next.
+    """
+    file = io.BytesIO()
+    pickler = _Pickler(file)
+    pickler.rebuilds = rebuilds
+    pickler.dump(value)
+    return file.getvalue()
+
+
+def _can_pickle(value: object) -> bool:
+    try:
+        pickled(value)
+    except Exception:  # the game's own objects can raise anything
+        return False
+    return True
+
+
+def _set_attributes(game: object, attributes: dict[str, Any]) -> None:
+    vars(game).update(attributes)
