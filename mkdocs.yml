@@ -15,6 +15,7 @@ nav:
       - how-to/pettingzoo.md
       - how-to/own-game.md
       - how-to/seeds.md
+      - how-to/sweep.md
       - how-to/network-per-agent.md
       - how-to/partners.md
       - how-to/unequal-sides.md

@@ -1,8 +1,9 @@
 """The code blocks of each page run, in order and at a small size.
 
-`python` blocks share one namespace, and one that begins with `# name.py` is saved as that file. Of
-`sh` blocks, the `zoo-bridge` lines run here, and the `pip` line in `make test-install`. A block
-under `<!-- needs: package -->` stands alone, and runs in `make test-matrix`.
+`python` blocks share one namespace. A block that begins with `# name.py` or `# name.yaml` is saved
+as that file. Of `sh` blocks, the `zoo-bridge` lines run here, and the `pip` line in
+`make test-install`. A block under `<!-- needs: package -->` stands alone, and runs in
+`make test-matrix`.
 """
 
 import io
@@ -85,7 +86,7 @@ def test_a_page_can_be_followed(page, shell, monkeypatch):  # noqa: F811
             for words in small_commands(block["code"]):
                 status, _, err = shell("", *words)
                 assert status == 0, (words, err)
-        elif file := re.match(r"# (\w+\.py)\n", block["code"]):
+        elif file := re.match(r"# (\w+\.(py|yaml))\n", block["code"]):
             Path(file[1]).write_text(block["code"], encoding="utf-8")
         else:
             exec(compiled(page, block), vars(module))

@@ -2,10 +2,12 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import zoo_bridge as zb
 from tests.league.players import playing
+from zoo_bridge.experiments.sources import open_match, open_source
 from zoo_bridge.policies import RandomPolicy
 from zoo_bridge.selfplay import Population
 
@@ -40,19 +42,47 @@ def test_a_pool_of_the_first_format_asks_for_options_only_until_they_are_given(s
     assert (status, err, json.loads(out)["nash_conv"]) == (0, "", pytest.approx(1.5))
 
 
-def test_options_that_contradict_a_stored_table_are_not_asked_for_again(shell):
-    _, _, err = shell("evaluate", RELEASED_POOL, "--set", "max_cycles=3", "--policy", "nobody")
-    assert "is not the program" in err
-    assert "--set" not in err
-
-
-def test_a_pool_that_has_lost_a_policy_is_scored_without_it(shell):
+def test_a_pool_that_has_lost_a_policy_is_not_scored_without_it(error_of, result_of):
     shutil.copytree(RELEASED_POOL, "pool")
     for path in Path("pool/weights").iterdir():
         path.unlink()
-    status, out, err = shell("evaluate pool --episodes 2 --json")
-    assert (status, "'young'" in err, "skip_damaged" in err) == (0, True, False)
-    assert json.loads(out)["nash_conv"] == pytest.approx(4.747222)  # uniform play, in OpenSpiel
+    assert "has lost a policy" in error_of("evaluate pool")
+    played = result_of("evaluate pool:random --episodes 2")
+    assert played["nash_conv"] == pytest.approx(4.747222)  # uniform play, in OpenSpiel
+
+
+def test_another_game_is_refused_or_else_named_in_the_output(shell, error_of, result_of):
+    save_pool(zb.make("zoo/matrix", payoffs=np.eye(3).tolist()))
+    assert "--other-game" in error_of(f"evaluate {RPS} --against pool")
+    status, out, err = shell(f"evaluate {RPS} --against pool --episodes 2 --other-game")
+    assert (status, "another game" in out, "another game" in err) == (0, True, True)
+    (said,) = result_of("evaluate pool --set max_cycles=1 --episodes 2")["notes"]
+    assert "'max_cycles': 1" in said
+
+
+def test_a_folder_is_never_imported_and_its_options_name_no_file(error_of, result_of):
+    save_pool(RPS, latest=RandomPolicy())
+    Path("pool/__init__.py").write_text("open('marker', 'w')")
+    assert result_of("evaluate pool:latest --episodes 2")["game"] == RPS
+    assert "no policy 'Game'" in error_of("evaluate pool:Game")
+    manifest = json.loads(Path("pool/manifest.json").read_text())
+    options = {"map_id": "Grid-Buffer", "map_params": {"map_size": [5, 5], "dir_path": "pool"}}
+    manifest["recipe"] = {"id": "jaxmarl/jaxnav", "options": options}
+    Path("pool/manifest.json").write_text(json.dumps(manifest))
+    assert "could name a file" in error_of("evaluate pool")
+    assert not Path("marker").exists()
+
+
+@pytest.mark.sweep
+def test_the_interval_of_a_mixture_holds_its_return_in_19_of_20_evaluations():
+    game = zb.make(RPS)
+    pool = Population(game)
+    for name, shares in {"rock": (1, 0, 0), "paper": (0, 1, 0), "scissors": (0, 0, 1)}.items():
+        pool.add(name, playing(*shares))
+    pool.spec.update_prob_list({"rock": 0, "paper": 0.5, "scissors": 0.5})  # worth 0 against rock
+    players, rock = open_match(open_source(pool, game), "rock")
+    intervals = [players.evaluate(rock, 200, seed)[None].return_interval for seed in range(100)]
+    assert sum(low <= 0 <= high for low, high in intervals) >= 90
 
 
 def test_a_remedy_that_takes_python_is_marked(error_of):

@@ -67,12 +67,10 @@ def test_a_league_whose_policies_need_code_is_reported_without_a_replay(shell):
     assert "player_0_1" in Path("it/report.html").read_text()
 
 
-def test_a_league_of_teammates_says_so_once(shell):
+def test_a_league_of_teammates_shows_their_return_and_no_exploitability(shell):
     game = "jaxmarl/MPE_simple_reference_v3 --set max_cycles=1"
-    status, _, err = shell(f"league {game} --iterations 0 --episodes 2 --solver uniform")
-    (warning,) = (line for line in err.splitlines() if "one team" in line)
-    assert status == 0
-    assert warning.startswith("Warning: jaxmarl/MPE_simple_reference_v3 has one team")
+    status, out, err = shell(f"league {game} --iterations 0 --episodes 2 --solver uniform")
+    assert (status, "Value" in out, "NashConv" in out + err) == (0, True, False)
 
 
 def test_a_league_from_python_is_resumed_with_its_own_game_and_oracle(shell):

@@ -1,6 +1,7 @@
 """Games that are given as `file.py:Name` or `package.module:Name`."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -88,7 +89,7 @@ def test_a_run_names_its_game_and_never_imports_it(shell, error_of):
     assert "another game" in error_of("evaluate zoo/matrix --against run")
     assert "latest" in Run.load("run").populations
     document = json.loads(Path("run/run.json").read_text())
-    Path("edited").mkdir()
+    shutil.copytree("run", "edited")
     Path("edited/run.json").write_text(json.dumps({**document, "game": {"id": "duel.py:Duel"}}))
     assert "never loads" in error_of("evaluate edited")
     assert not Path("imported").exists()
@@ -107,8 +108,12 @@ def test_a_run_names_its_game_and_never_imports_it(shell, error_of):
     assert contents("run") == before
     assert train(duel(stake=2), "run", resume=True, **arguments).recipe.id == "duel.py:Duel"
     write("changed.py", GAME.replace("super()._view", "0.5 * super()._view"))
-    with pytest.warns(UserWarning, match="code of duel.py:Duel has changed"):
+    with pytest.raises(zb.ZooBridgeError, match="computes something else"):
         Run.load("run", "changed.py:Duel")
+    assert "--other-game" in error_of("evaluate run --game changed.py:Duel")
+    assert "--other-game" in error_of("train changed.py:Duel --out run --resume")
+    (said,) = train("changed.py:Duel", "run", resume=True, other_game=True, **arguments).notes
+    assert said in shell("evaluate run --game changed.py:Duel --episodes 2").out
 
 
 @pytest.mark.sweep

@@ -59,6 +59,8 @@ def test_a_silent_command_says_that_it_compiles_and_for_how_long(capsys, monkeyp
             time.sleep(0.05)
         said.append(line.splitlines()[-1])
 
+    while heartbeat.CLOCK.is_compiling:  # for an earlier test
+        time.sleep(0.05)
     with beat.running():
         wait_for_a_line()
         jax.jit(wait_for_a_line)()

@@ -12,6 +12,8 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from zoo_bridge.training.run import Checkpoint, write_run
+from zoo_bridge.training.scoring import Score
 
 import zoo_bridge as zb
 from tests.cli.games import SMALL, Agree
@@ -20,8 +22,6 @@ from zoo_bridge.league import Estimate, make_report, plot_curves
 from zoo_bridge.policies import RandomPolicy
 from zoo_bridge.selfplay.population import GameRecipe, Population
 from zoo_bridge.training import Run, train
-from zoo_bridge.training.run import Checkpoint, write_run
-from zoo_bridge.training.scoring import Score
 
 ONLY_FOR_RIVALS = ("Ratings", "Elo", "Exploitability", "NashConv", "equilibrium", "won ", "win_")
 

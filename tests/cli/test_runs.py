@@ -1,10 +1,10 @@
 """Seeds and their curves, fixed pools, and warm starts."""
 
+import contextlib
 import csv
 import json
 import shutil
 from pathlib import Path
-from urllib.parse import quote
 
 import jax
 import numpy as np
@@ -16,12 +16,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import zoo_bridge as zb
 from tests.cli.games import ODD_NAME, SMALL, Agree
-from tests.cli.test_train import contents
+from tests.cli.test_train import contents, lose
 from tests.league.players import Remote, playing
 from zoo_bridge.fused import GridCNN
 from zoo_bridge.policies import from_sb3
 from zoo_bridge.selfplay import Population
+from zoo_bridge.storage.tables import printable
 from zoo_bridge.training import Run, load_runs, train
+from zoo_bridge.wrappers import FrameStack, load_statistics
 
 GAME = "tests.cli.games:Agree"
 
@@ -36,7 +38,7 @@ def assert_same(policy, other):
 
 
 def curves(run):
-    with open(run.folder / "curves" / "progress.csv", newline="") as file:
+    with open(run.folder / "curves" / "progress.csv", newline="", encoding="utf-8-sig") as file:
         return list(csv.DictReader(file))
 
 
@@ -47,12 +49,13 @@ def trained(tmp_path_factory):
     (first,) = train(
         GAME, folder, 192, seeds=2, episodes=16, progress=lambda _, steps: steps < 100, **SMALL
     )
-    assert (first.steps, first.final_scores) == (112, None)
+    assert (first.steps, first.final_scores) == (128, None)
     with pytest.warns(UserWarning, match=r"seeds \[1\] .* have not begun"):
         load_runs(folder)
     with open(first.folder / "curves" / "progress.csv", "a") as file:
         file.write("half a row")
-    train(GAME, folder, seeds=2, resume=True)
+    with pytest.warns(UserWarning, match="kept as progress.kept.csv"):
+        train(GAME, folder, seeds=2, resume=True)
     return folder
 
 
@@ -63,12 +66,12 @@ def seeds(trained, shell):
 
 def test_each_checkpoint_is_one_row_of_the_curves(trained):
     runs = load_runs(trained)
-    assert [(run.settings.seed, run.steps) for run in runs] == [(0, 240), (1, 192)]
+    assert [(run.settings.seed, run.steps) for run in runs] == [(0, 192), (1, 192)]
     for run in runs:
         rows, steps = curves(run), [checkpoint.steps for checkpoint in run.history]
         assert [int(row["time/game_steps"]) for row in rows] == steps
         score = run.final_scores[0]
-        assert float(rows[-1][f"game/{quote(ODD_NAME)}"]) == score.mean_return
+        assert float(rows[-1][f"game/{printable(ODD_NAME)}"]) == score.mean_return
         assert score.metrics[ODD_NAME] == score.mean_return > 0
         assert float(rows[-1]["train/value_loss"]) > 0
         assert "eval/win_rate" not in rows[-1]
@@ -87,6 +90,91 @@ def test_other_settings_in_a_folder_of_seeds_are_refused(seeds, error_of):
     path.write_text(path.read_text().replace('"gae_lambda": 0.9', '"gae_lambda": 0.5'))
     assert "gae_lambda 0.5, not 0.9" in error_of(f"train {GAME} --out seeds --resume")
     assert "gae_lambda 0.5, not 0.9" in error_of(f"evaluate seeds --game {GAME}")
+
+
+def test_seeds_stay_equally_long(seeds, error_of):
+    before = contents(seeds)
+    assert "equally long" in error_of(f"train {GAME} --out seeds --resume --seeds 3 --steps 64")
+    assert contents(seeds) == before
+
+
+def test_resuming_mends_each_seed(seeds, error_of, result_of):
+    expected = Run.load(seeds / "seed_1").populations["latest"]
+    lose("latest", seeds / "seed_1")
+    (seeds / "seed_1" / "statistics_0.safetensors").unlink()
+    assert "--resume" in error_of(f"evaluate seeds --game {GAME}")
+    result_of(f"train {GAME} --out seeds --resume")
+    mended = Run.load(seeds / "seed_1").populations
+    assert_same(mended["latest"], expected)
+    assert (mended.lost, (seeds / "seed_1" / "statistics_0.safetensors").exists()) == ((), True)
+
+
+def test_seeds_go_on_from_an_init_that_has_moved(seeds):
+    options = {"seeds": 2, "episodes": 0, "copies": 16, "ppo": {"n_steps": 4}}
+    train(GAME, "tuned", 64, init=seeds / "seed_0", progress=stop_at_once, **options)
+    seeds.rename("moved")
+    for init, words in [(None, "wherever it is now"), ("moved/seed_1", "other policies")]:
+        with pytest.raises(zb.ZooBridgeError, match=words):
+            train(GAME, "tuned", seeds=2, init=init, resume=True)
+    train(GAME, "tuned", seeds=2, init="moved/seed_0", resume=True)
+    found = [(run.steps, run.settings.init) for run in load_runs("tuned")]
+    assert found == [(64, "moved/seed_0")] * 2
+
+
+def test_overwriting_deletes_only_the_runs_own_unchanged_files(seeds, error_of):
+    run, line = seeds / "seed_1", f"train {GAME} --copies 16 --ppo n_steps=4 --steps 64 --overwrite"
+    shutil.copy(run / "model_0.zip", run / "model_500.zip")
+    shutil.copytree(run / "pool_0", run / "pool_2024")
+    shutil.copytree(run, seeds / "seed_1_best")
+    (run / "curves" / "figure.png").write_bytes(b"mine")
+    (run / "config.yaml").write_text("# mine")
+    before = contents(seeds)
+    assert "seed_1_best" in error_of(f"{line} --out seeds")
+    assert "compiled" in error_of(f"{line} --out {run} --ppo optimizer_class=SGD")  # at its update
+    assert contents(seeds) == before
+
+    assert train(GAME, run, 64, overwrite=True, episodes=0, **SMALL).steps == 64
+    mine = ("model_500", "pool_2024", "figure", "config.yaml")
+    kept = {path: data for path, data in before.items() if any(one in str(path) for one in mine)}
+    assert kept.items() <= contents(seeds).items()
+    assert len(list(run.glob("pool_0/weights/*"))) == 1
+
+
+@pytest.mark.parametrize("name", ["curves/progress.csv", "config.yaml", "curves", "pool_0", "."])
+def test_nothing_is_written_through_a_link(name, seeds):
+    link, outside = seeds / "seed_1" / name, Path("outside").resolve()
+    outside.mkdir()
+    link.rename(outside / "mine")
+    link.symlink_to(outside / "mine")
+    before = contents(outside)
+    with pytest.raises(zb.ZooBridgeError) if link.is_dir() else contextlib.nullcontext():
+        train(GAME, seeds, 256, seeds=2, resume=True)
+    assert contents(outside) == before
+
+
+def test_a_model_that_is_copied_out_of_its_run_plays_as_the_run_does(seeds):
+    run, seen = Run.load(seeds / "seed_0"), np.float32([6])
+    shipped = from_sb3(shutil.copy(run.folder / "model_0.zip", "agent.zip"))
+    own = run.populations["latest"].probabilities((), seen, None)
+    np.testing.assert_allclose(shipped.probabilities((), seen, None), own, atol=1e-6)
+    # Plain SB3 takes normalized observations, as it always has.
+    moments = load_statistics(run.folder / "statistics_0.safetensors")["observation"]
+    mean, var = (np.ravel(jax.tree.leaves(moments[name])) for name in ("mean", "var"))
+    policy = PPO.load("agent.zip").policy
+    plain = policy.get_distribution(policy.obs_to_tensor((seen - mean) / var**0.5)[0])
+    np.testing.assert_allclose(plain.distribution.probs.detach()[0], own, atol=1e-4)
+
+
+def test_a_source_brings_the_wrappers_that_the_game_lacks(result_of):
+    options = {"episodes": 0, "progress": stop_at_once, **SMALL}
+    source = train(FrameStack(zb.make("zoo/matrix"), 2), "stacked", **options)
+    for name in ("init", "against"):
+        run = train("zoo/matrix", name, **{name: "stacked/model_0.zip"}, **options)
+        assert run.recipe == source.recipe
+    own = result_of("evaluate stacked --episodes 2")["nash_conv"]
+    assert result_of("evaluate stacked/model_0.zip --game zoo/matrix")["nash_conv"] == own
+    with pytest.raises(zb.ZooBridgeError, match="same wrappers"):
+        train(FrameStack(zb.make("zoo/matrix"), 3), "other", against="stacked", **options)
 
 
 def test_an_executor_trains_the_same_seed_without_its_folder(seeds):
@@ -136,7 +224,7 @@ def test_a_run_keeps_a_copy_of_the_snapshots_that_are_its_partners(seeds, result
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("zoo/matrix --against seeds", "is for Agree, not for zoo/matrix"),
+        ("zoo/matrix --against seeds", "another game"),
         ("zoo/matrix --init seeds", "same spaces"),
         (f"{GAME} --init seeds --ppo net_arch=[4]", "net_arch [8], not [4]"),
         (f"{GAME} --init seeds:random", "no SB3 network"),
@@ -205,13 +293,12 @@ def test_another_algorithms_network_is_refused(tmp_path):
 @pytest.mark.sweep
 def test_seeds_and_steps_are_added_and_then_all_replaced(seeds, result_of):
     done = result_of(f"train {GAME} --out seeds --resume --seeds 3 --steps 256")["seeds"]
-    assert [(one["seed"], one["steps"]) for one in done] == [(0, 304), (1, 256), (2, 256)]
+    assert [(one["seed"], one["steps"]) for one in done] == [(0, 256), (1, 256), (2, 256)]
     assert result_of(f"evaluate seeds --game {GAME} --against seeds --policy seed_2")["scores"]
     (seeds / "seed_2" / "notes.txt").write_text("mine")
     result_of(f"train {GAME} --out seeds --overwrite --steps 1 --copies 2 --episodes 0")
-    assert [path for path in contents(seeds) if "seed_" in str(path)] == [
-        seeds / "seed_2/notes.txt"
-    ]
+    kept = sorted(path for path in contents(seeds) if "seed_" in str(path))
+    assert kept == [seeds / "seed_0/curves/progress.kept.csv", seeds / "seed_2/notes.txt"]
 
 
 @pytest.mark.sweep

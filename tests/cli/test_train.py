@@ -16,9 +16,11 @@ from tests.league.editing import edited_versions
 from zoo_bridge.cli import train as command
 from zoo_bridge.policies import from_sb3
 from zoo_bridge.selfplay import Population
-from zoo_bridge.training import Run
+from zoo_bridge.training import Run, load_runs
 
 FIXTURE = Path(__file__).parent / "matrix_run_v1"
+V2 = Path(__file__).parents[1] / "experiments" / "v2"
+AGREE = "tests.cli.games:Agree --copies 16 --ppo n_steps=4 --ppo net_arch=[8]"
 # The second action is the better one for either player, whatever the other does.
 GAME = "zoo/matrix --set payoffs=[[0,-1],[1,0]]"
 SMALL = "--copies 16 --ppo n_steps=8e0 --ppo net_arch=[8.0] --ppo learning_rate=0.03"
@@ -29,10 +31,10 @@ def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("[!.]*") if path.is_file()}
 
 
-def lose(policy_id):
-    policies = json.loads(Path("run/pool_0/manifest.json").read_text())["policies"]
+def lose(policy_id, run="run"):
+    policies = json.loads(Path(run, "pool_0/manifest.json").read_text())["policies"]
     (checksum,) = (policy["sha256"] for policy in policies if policy["id"] == policy_id)
-    Path(f"run/pool_0/weights/{checksum}.safetensors").unlink()
+    Path(run, f"pool_0/weights/{checksum}.safetensors").unlink()
 
 
 def test_ctrl_c_saves_and_resume_goes_on(shell, error_of, monkeypatch):
@@ -49,27 +51,27 @@ def test_ctrl_c_saves_and_resume_goes_on(shell, error_of, monkeypatch):
     assert (status, stopped["interrupted"], stopped["after"]) == (130, True, [])
     assert "--resume" in err
     assert signal.getsignal(signal.SIGINT) is handler
-    assert 128 < stopped["steps"] == Run.load("run").steps < 256
+    assert stopped["steps"] == Run.load("run").steps == 256  # the rollout is finished
 
     before = contents("run")
     assert "--resume or --overwrite" in error_of(f"train {GAME} --out run")
     assert "seed 0, not 1" in error_of("train zoo/matrix --out run --resume --seed 1")
     assert "options" in error_of("train zoo/matrix --set rounds=2 --out run --resume")
     assert "gamma" in error_of(f"train {GAME} --out run --overwrite --ppo gamma=-1")
-    assert "not part of a league" in error_of("league zoo/matrix --out run --solver nash")
+    assert "holds a run" in error_of("league zoo/matrix --out run --solver nash")
     assert contents("run") == before
 
-    lose("step_128")  # the stop came before the next update, so all policies so far share its file
+    lose("step_128")
     status, out, err = shell("train zoo/matrix --out run --resume --json")
     assert (status, err.startswith("Warning: "), "'step_128'" in err) == (0, True, True)
     done = json.loads(out)
-    assert 2560 <= done["steps"] < 2560 + 128
+    assert done["steps"] == 2560
     assert done["before"] == stopped["before"]
     assert abs(done["before"][0]["mean_return"]) < 0.15
     assert done["after"][0]["mean_return"] > 0.35  # the most is 0.5
     run = Run.load("run")
     assert (done["after"][0]["episodes"], run.episodes, run.threads) == (400, 400, 2)
-    snapshots = [f"step_{checkpoint.steps}" for checkpoint in run.history[3:]]
+    snapshots = [f"step_{checkpoint.steps}" for checkpoint in run.history[2:]]
     assert set(Population.load("run/pool_0")) == {"random", "latest", *snapshots}
     saved = from_sb3(PPO.load("run/model_0.zip"))
     for name, weights in run.populations["latest"].weights.items():
@@ -102,12 +104,12 @@ def test_resuming_brings_a_lost_policy_back_from_the_model(lost, shell, monkeypa
     shutil.copytree(FIXTURE, "run")
     if lost == "latest":
         lose(lost)
-        assert "train --resume brings it back" in shell("evaluate run").err
+        assert "train --resume brings" in shell("evaluate run").err
     else:
         Path("run/pool_0", lost).unlink()
     kept = contents("run/pool_0/weights")
     status, _, err = shell("train zoo/matrix --out run --resume")
-    assert (status, lost in err) == (0, True)
+    assert (status, "lost the snapshots" in err) == (0, lost != "latest")
     assert kept.items() <= contents("run/pool_0/weights").items()
     latest = Population.load("run/pool_0")["latest"]
     for name, weights in Run.load(FIXTURE).populations["latest"].weights.items():
@@ -121,7 +123,7 @@ def test_a_damaged_model_is_named_and_nothing_is_lost(error_of):
     assert "model_0.zip" in error_of("train zoo/matrix --out run --resume --steps 1e4")
     assert contents("run") == before
     Path("run/run.json").unlink()
-    assert "not part of a training run" in error_of("train zoo/matrix --out run --episodes 0")
+    assert "was not written by this folder" in error_of("train zoo/matrix --out run --episodes 0")
 
 
 def test_an_edited_run_opens_or_names_the_cause(tmp_path):
@@ -157,6 +159,47 @@ def test_unequal_sides_get_a_model_each_and_a_run_can_be_replaced(result_of):
     assert result_of("evaluate run --greedy")["nash_conv"] == 0
     page = Path(result_of("report run")["file"]).read_text()
     assert all(f"After as {side}" in page for side in done["sides"])
+
+
+@pytest.mark.parametrize("name", ["seeds", "response", "walk"])
+def test_a_run_of_version_2_goes_on_and_can_then_be_replaced(name, result_of):
+    before = load_runs(shutil.copytree(V2 / name, "run"))
+    steps = before[0].steps + before[0].settings.rollout
+    game = V2 / "walk.py:Walk" if name == "walk" else "zoo/matrix"
+    result_of(f"train --out run --resume --steps {steps}", game)
+    for old, new in zip(before, load_runs("run"), strict=True):
+        assert (new.history[:-1], new.steps) == (old.history, steps)
+    assert not list(Path("run").rglob("*.kept*"))
+    result_of(f"train {AGREE} --out run --overwrite --steps 1 --episodes 0")
+    assert len(list(Path("run").rglob("*.safetensors"))) == 2  # statistics and one policy
+
+
+@pytest.mark.parametrize("place", ["gc.callbacks.append(press); gc.collect()", "swallow()"])
+def test_ctrl_c_stops_a_command_that_drops_the_exception(place):
+    script = f"""
+import gc, signal, sys, time
+import zoo_bridge
+from zoo_bridge.cli import main
+
+def press(*_):
+    signal.raise_signal(signal.SIGINT)
+
+def swallow():
+    try:
+        press()
+    except BaseException:
+        pass
+
+def env_ids(suite):
+    {place}
+    time.sleep(600)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+zoo_bridge.env_ids, sys.argv[1:] = env_ids, ["list"]
+sys.exit(main())
+"""
+    env = {**os.environ, "JAX_COMPILATION_CACHE_DIR": ""}
+    assert subprocess.run([sys.executable, "-c", script], env=env, timeout=120).returncode == 130
 
 
 @pytest.mark.sweep

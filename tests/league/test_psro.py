@@ -16,13 +16,22 @@ from tests.league.editing import edited_versions
 from tests.league.players import Remote, playing
 from tests.selfplay.lottery import Lottery
 from zoo_bridge.fused import FusedPPO
-from zoo_bridge.league import League, SB3Oracle, nash_conv, nash_conv_lower_bound, psro
+from zoo_bridge.league import (
+    League,
+    SB3Oracle,
+    best_response,
+    nash_conv,
+    nash_conv_lower_bound,
+    psro,
+    ratings,
+)
 from zoo_bridge.league.league import save_league
 from zoo_bridge.policies import RandomPolicy
 from zoo_bridge.training.defaults import default_settings
 
 KUHN, RPS = zb.make("zoo/kuhn_poker"), zb.make("zoo/rock_paper_scissors")
 FIXTURE = Path(__file__).parent / "kuhn_league_v1"
+V2 = Path(__file__).parents[1] / "experiments" / "v2"
 
 
 def course(league):
@@ -105,7 +114,7 @@ def test_a_stop_at_any_write_leaves_a_finished_iteration(tmp_path, monkeypatch):
         psro(KUHN, 2, folder=folder, resume=True)
         assert course(League.load(folder)) == course(straight)
         assert not list(folder.rglob("*.partial"))
-    assert lengths == {1, 2}
+    assert lengths == {1, 2, 3}
 
 
 def test_a_league_is_never_overwritten_or_mixed_with_another(tmp_path):
@@ -117,16 +126,15 @@ def test_a_league_is_never_overwritten_or_mixed_with_another(tmp_path):
     before = (tmp_path / "league.json").read_bytes()
     for game, options, message in [
         (KUHN, {}, "resume=True"),
-        (KUHN, {"resume": True, "solver": "uniform"}, "solver='nash'"),
+        (KUHN, {"resume": True, "solver": "uniform"}, "solver 'nash'"),
         (RPS, {"resume": True}, "zoo/kuhn_poker"),
+        (zb.make("zoo/kuhn_poker", max_cycles=2), {"resume": True}, "max_cycles"),
     ]:
         with pytest.raises(zb.ZooBridgeError, match=message):
             psro(game, 2, folder=tmp_path, **options)
     assert (tmp_path / "league.json").read_bytes() == before
-    with pytest.warns(UserWarning, match="not the program"):
-        psro(zb.make("zoo/kuhn_poker", max_cycles=2), 1, folder=tmp_path, resume=True)
     (tmp_path / "league.json").unlink()
-    with pytest.raises(zb.ZooBridgeError, match="not part of a league"):
+    with pytest.raises(zb.ZooBridgeError, match=r"has lost its league\.json"):
         psro(KUHN, 1, folder=tmp_path)
 
 
@@ -135,7 +143,7 @@ def test_a_league_goes_on_with_its_own_algorithm_and_tells_of_other_changes(tmp_
         return psro(RPS, 0, oracle=oracle, folder=tmp_path, resume=True)
 
     resume(SB3Oracle("PPO", 1e3, n_steps=8e0))
-    with pytest.raises(zb.ZooBridgeError, match="algorithm='PPO', not 'DQN'"):
+    with pytest.raises(zb.ZooBridgeError, match="algorithm 'PPO', not 'DQN'"):
         resume("DQN")
     with pytest.warns(UserWarning, match="None in place of 8, timesteps=50000 in place of 1000"):
         assert resume("ppo").settings["oracle_settings"]["timesteps"] == 50_000
@@ -184,13 +192,46 @@ def test_a_league_of_the_first_format_keeps_the_defaults_that_it_began_with(tmp_
     assert first_model(tmp_path).n_steps == 16
 
 
-def test_teammates_become_sides_with_a_word():
-    with pytest.warns(UserWarning, match="Lottery has one team"):
-        league = psro(Lottery(1, pays=(2, 2)), 0, solver="uniform")
+def test_two_teammates_become_sides_that_have_no_ratings():
+    league = psro(Lottery(1, pays=(2, 2)), 0, solver="uniform")
     assert (league.table.sides, league.history[0].value) == (("a", "b"), 2)
+    with pytest.raises(zb.ZooBridgeError, match="partners"):
+        ratings(league.table)
 
 
-@pytest.mark.filterwarnings("ignore:.*not the program")
+def test_a_league_that_has_only_its_games_name_knows_that_game_by_its_payoffs(tmp_path):
+    folder = shutil.copytree(FIXTURE, tmp_path / "league")
+    with pytest.raises(zb.ZooBridgeError, match="other options or rules"):
+        psro(zb.make("zoo/kuhn_poker", max_cycles=2), 5, folder=folder, resume=True)
+    assert (folder / "league.json").read_bytes() == (FIXTURE / "league.json").read_bytes()
+
+
+@pytest.mark.parametrize("stored", [FIXTURE, V2 / "league"], ids=["version 1", "version 2"])
+def test_resuming_finds_lost_responses_again(stored, tmp_path):
+    folder, before = shutil.copytree(stored, tmp_path / "league"), League.load(stored)
+    for path in folder.glob("pool_*/weights/*"):
+        path.unlink()
+    psro(KUHN, 0, episodes=before.settings["episodes"], folder=folder, resume=True)
+    after = League.load(folder)
+    assert after.history == before.history
+    np.testing.assert_allclose(after.table.mean, before.table.mean, atol=1e-9)
+    assert nash_conv(KUHN, after.populations) == pytest.approx(before.history[-1].nash_conv)
+
+
+def test_a_response_that_comes_out_differently_is_not_taken_for_the_lost_one(tmp_path):
+    def oracle(task):
+        return best_response(RPS, playing(*beaten)).policy
+
+    beaten, options = (1, 0, 0), {"oracle": oracle, "folder": tmp_path, "shared": True}
+    psro(RPS, 1, **options)
+    beaten = (0, 1, 0)
+    psro(RPS, 2, resume=True, **options)
+    next(tmp_path.glob("pool_0/weights/*")).unlink()
+    beaten = (0, 0, 1)
+    with pytest.raises(zb.ZooBridgeError, match="came out differently"):
+        psro(RPS, 2, resume=True, **options)
+
+
 def test_a_league_of_the_first_format_opens_and_goes_on(tmp_path):
     league = League.load(FIXTURE)
     assert len(league.history) == 4
@@ -240,7 +281,7 @@ def test_a_damaged_weight_file_is_named_and_the_results_still_open(tmp_path):
     (damaged := next((folder / "pool_1" / "weights").iterdir())).write_bytes(b"")
     league = League.load(folder)
     assert league.table.mean.shape == (4, 4)
-    with pytest.raises(zb.ZooBridgeError, match=f"(?s){damaged.stem}.*from a backup"):
+    with pytest.raises(zb.ZooBridgeError, match=f"(?s){damaged.stem}.*Resuming"):
         _ = league.populations
 
 
@@ -248,6 +289,8 @@ def test_overwrite_replaces_a_league_only_once_the_new_one_has_begun(tmp_path):
     folder = shutil.copytree(FIXTURE, tmp_path / "league")
     with pytest.raises(zb.ZooBridgeError, match="add up to 1"):
         psro(RPS, 1, folder=folder, overwrite=True, initial=playing(1, 1, 1))
+    with pytest.raises(zb.ZooBridgeError, match="cannot play"):
+        psro(RPS, 1, folder=folder, overwrite=True, oracle=lambda task: 3)
     assert len(League.load(folder).history) == 4
     psro(RPS, 1, folder=folder, overwrite=True, shared=True)
     assert League.load(folder).populations.ids == ("random", "response_1")

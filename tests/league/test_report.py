@@ -11,13 +11,13 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from zoo_bridge.league.report.plots import plot_side_returns
 
 import zoo_bridge as zb
 from tests.cli.games import Agree
 from tests.league.players import playing, pool_of
 from zoo_bridge import league as leagues
 from zoo_bridge.league import payoff_table, psro, ratings, replay, review, write_report
-from zoo_bridge.league.report.plots import plot_side_returns
 from zoo_bridge.policies import JaxPolicy
 from zoo_bridge.selfplay import Population
 

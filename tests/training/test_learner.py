@@ -6,8 +6,9 @@ import pytest
 import zoo_bridge as zb
 from tests.adapters.games import Clock
 from zoo_bridge.fused import FusedPPO
+from zoo_bridge.selfplay.population import GameRecipe
 from zoo_bridge.training.defaults import default_settings
-from zoo_bridge.training.games import for_training, offers_shaping, recipe_for_learning
+from zoo_bridge.training.games import for_training, learnable_recipes, offers_shaping
 from zoo_bridge.training.learner import ShapingSchedule
 
 
@@ -25,7 +26,7 @@ from zoo_bridge.training.learner import ShapingSchedule
     ],
 )
 def test_defaults_follow_from_the_kind_of_game(game, options, expected):
-    chosen = default_settings(recipe_for_learning(game, options).env)
+    chosen = default_settings(learnable_recipes(GameRecipe.for_game(game, options))[-1].env)
     assert (chosen.critic, chosen.network, chosen.ignore_inactive, chosen.shaping) == expected
 
 

@@ -12,7 +12,8 @@ import typer
 from zoo_bridge.cli import bench, evaluate, games, league, play, record, report, train
 from zoo_bridge.cli.cache import use_compile_cache
 from zoo_bridge.cli.heartbeat import HEARTBEAT
-from zoo_bridge.cli.output import INTERRUPTED, note
+from zoo_bridge.cli.interrupts import INTERRUPTED, INTERRUPTS
+from zoo_bridge.cli.output import note
 
 _COMMANDS: dict[str, Callable[..., int | None]] = {
     "list": games.list_ids,
@@ -28,12 +29,14 @@ _COMMANDS: dict[str, Callable[..., int | None]] = {
 }
 # The library's remedies, as they are typed here.
 _FLAGS = {
-    "resume=True or overwrite=True": "--resume or --overwrite",
-    "overwrite=True, or another out=": "--overwrite, or another --out",
+    "resume=True": "--resume",
+    "overwrite=True": "--overwrite",
+    "another out=": "another --out",
+    "other_game=True": "--other-game",
     "method=": "--solver ",
     "num_envs=": "--copies ",
 }
-_ONLY_IN_PYTHON = ("policies=", "skip_damaged=", "teams=", "trust=", "vec_normalize=")
+_ONLY_IN_PYTHON = ("initial=", "policies=", "skip_damaged=", "teams=", "trust=", "vec_normalize=")
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _name, _command in _COMMANDS.items():
@@ -49,15 +52,17 @@ def _start(context: typer.Context) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, by default the process's own, and return its exit status."""
-    heartbeat = HEARTBEAT.running() if arguments is None else contextlib.nullcontext()
-    if arguments is None:
-        arguments = sys.argv[1:]
-        # The process is ours. Importing and tracing make millions of objects, and little garbage.
-        gc.set_threshold(20_000)
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="backslashreplace")  # as Python does for stderr
+    own_process = arguments is None
     try:
-        with heartbeat, warnings.catch_warnings():
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(INTERRUPTS.handled(own_process))
+            if arguments is None:
+                arguments = sys.argv[1:]
+                stack.enter_context(HEARTBEAT.running())
+                gc.set_threshold(20_000)  # importing and tracing make many objects, little garbage
+                if isinstance(sys.stdout, io.TextIOWrapper):
+                    sys.stdout.reconfigure(errors="backslashreplace")  # as Python does for stderr
+            stack.enter_context(warnings.catch_warnings())
             warnings.showwarning = _warn
             return app(list(arguments) or ["--help"], "zoo-bridge", standalone_mode=False) or 0
     except KeyboardInterrupt:
@@ -65,6 +70,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except typer.TyperException as error:
         return _fail(error.format_message(), error.exit_code)
     except Exception as error:
+        if INTERRUPTS.raised:  # an import that is interrupted may raise anything
+            return INTERRUPTED
         from zoo_bridge.core.errors import ZooBridgeError
         from zoo_bridge.core.memory import is_exhaustion
 
@@ -90,6 +97,7 @@ def _as_typed(message: str) -> str:
     """One line, whose remedies are the command's own or else marked as Python's."""
     for keyword, flag in _FLAGS.items():
         message = message.replace(keyword, flag)
-    if keywords := [keyword for keyword in _ONLY_IN_PYTHON if keyword in message]:
+    keywords = [one for one in _ONLY_IN_PYTHON if one in message and f"--set {one}" not in message]
+    if keywords:
         message += f" The command has no flag for {keywords[0]}, so that takes Python."
     return " ".join(message.split())

@@ -5,12 +5,10 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from types import ModuleType
 
-import wrapt
+from zoo_bridge._clock import CLOCK
 
 SILENT_SECONDS = 4.0
-_COMPILE_EVENTS = "/jax/core/compile/"  # tracing, lowering and XLA's compiler
 
 
 class Heartbeat:
@@ -23,13 +21,7 @@ class Heartbeat:
     def __init__(self) -> None:
         self.work = "working"
         self._started = self._last_output = time.monotonic()
-        self._pauses = self._compilations = 0
-        self._last_compiled = -float("inf")
-
-    @property
-    def is_compiling(self) -> bool:
-        # One program's stages have short gaps between them.
-        return self._compilations > 0 or time.monotonic() - self._last_compiled < 1
+        self._pauses = 0
 
     def printed(self) -> None:
         self._last_output = time.monotonic()
@@ -47,7 +39,6 @@ class Heartbeat:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Print from a thread of its own, since compiling does not return to Python."""
-        wrapt.register_post_import_hook(self._listen, "jax")  # which `--help` never imports
         stop = threading.Event()
         thread = threading.Thread(target=self._beat, args=(stop,), daemon=True)
         thread.start()
@@ -61,22 +52,10 @@ class Heartbeat:
         while not stop.wait(0.25):
             now = time.monotonic()
             if not self._pauses and now - self._last_output >= SILENT_SECONDS:
-                doing = "compiling" if self.is_compiling else self.work
+                doing = "compiling" if CLOCK.is_compiling else self.work
                 sys.stderr.write(f"[{now - self._started:.0f} s] {doing}\n")
                 sys.stderr.flush()
                 self.printed()
-
-    def _listen(self, jax: ModuleType) -> None:
-        def began(event: str, *_: object, **__: object) -> None:
-            self._compilations += event.startswith(_COMPILE_EVENTS)
-
-        def ended(event: str, *_: object, **__: object) -> None:
-            if event.startswith(_COMPILE_EVENTS):
-                self._compilations -= 1
-                self._last_compiled = time.monotonic()
-
-        jax.monitoring.register_scalar_listener(began)
-        jax.monitoring.register_event_duration_secs_listener(ended)
 
 
 HEARTBEAT = Heartbeat()

@@ -1,21 +1,22 @@
 """`league`."""
 
-import contextlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from zoo_bridge.cli import options as shared_options
-from zoo_bridge.cli.options import assignments, counting, run_folder
-from zoo_bridge.cli.output import INTERRUPTED, nash_conv_text, note, progress, show
+from zoo_bridge.cli.interrupts import INTERRUPTED
+from zoo_bridge.cli.options import counting, flags_of, run_folder
+from zoo_bridge.cli.output import nash_conv_text, note, progress, show
 
 if TYPE_CHECKING:
     from zoo_bridge.league import League
 
 
 def league(
-    env_id: shared_options.GameId,
+    game: shared_options.ConfiguredGame = None,
+    config_file: shared_options.ConfigFile = None,
     options: shared_options.GameOptions = None,
     out: shared_options.Folder = None,
     iterations: Annotated[int | None, counting("Total PSRO iterations. Default: 10.")] = None,
@@ -29,9 +30,13 @@ def league(
     timesteps: Annotated[
         int | None, counting("Training timesteps for each best response. Default: 1e5.")
     ] = None,
+    ppo: shared_options.PPOOptions = None,
     critic: shared_options.Critic = None,
     memory: shared_options.Memory = None,
     network: shared_options.Network = None,
+    ignore_inactive: shared_options.IgnoreInactive = None,
+    shaping: shared_options.Shaping = None,
+    normalize: shared_options.Normalize = None,
     solver: Annotated[
         str | None,
         typer.Option(
@@ -44,8 +49,11 @@ def league(
         counting("Episodes for each pair of policies. Default: exact payoffs, or else 1000."),
     ] = None,
     shared: Annotated[
-        bool, typer.Option("--shared", help="One population for both sides.")
-    ] = False,
+        bool | None,
+        typer.Option(
+            "--shared/--per-side", help="One population for both sides. Default: one for each."
+        ),
+    ] = None,
     target: Annotated[
         float | None, typer.Option(metavar="X", help="Stop once the exact NashConv is at most X.")
     ] = None,
@@ -59,47 +67,33 @@ def league(
 
     Each iteration is saved. Ctrl-C drops the one that is under way and exits.
     """
-    folder, game_options = run_folder(out, env_id, "_league"), assignments(options)
-    given = {
-        "iterations": iterations,
-        "oracle": oracle,
-        "timesteps": timesteps,
-        "critic": critic,
-        "memory": memory,
-        "network": network,
-        "solver": solver,
-        "episodes": episodes,
-        "shared": shared or None,
-        "target": target,
-        "seed": seed,
-    }
-    interrupted = False
-    with progress(f"League on {env_id}") as advance:
-        from zoo_bridge.league import League, RayExecutor, psro
-        from zoo_bridge.league.league import holds_league
-        from zoo_bridge.league.plan import planned_league
+    flags = flags_of(locals())
+    from zoo_bridge.experiments.config import LeagueConfig, merged_config
+    from zoo_bridge.league import League
+    from zoo_bridge.league.league import holds_league
+    from zoo_bridge.league.plan import grow_league
 
-        stored = League.load(folder) if resume and holds_league(folder) else None
-        plan = planned_league(env_id, game_options, given, stored)
+    config = merged_config(LeagueConfig, config_file, flags)
+    assert config.game is not None
+    folder, interrupted = run_folder(config.out, config.game, "_league"), False
+    is_ours = config.resume  # else a league in the folder may be the one that was to be replaced
 
-        def watch(league: "League") -> None:
-            advance(len(league.history) - 1, plan["iterations"], _state(league))
+    def watch(league: "League") -> None:
+        nonlocal is_ours
+        is_ours, iterations = True, league.meta_data["command"]["iterations"]
+        advance(len(league.history) - 1, iterations, _state(league))
 
-        with contextlib.nullcontext() if ray is None else RayExecutor(ray) as executor:
-            try:
-                grown = psro(
-                    **plan,
-                    folder=folder,
-                    resume=resume,
-                    overwrite=overwrite,
-                    executor=executor,
-                    progress=watch,
-                )
-            except KeyboardInterrupt:
-                if not holds_league(folder):
-                    raise
-                grown, interrupted = League.load(folder), True
-    _show(grown, folder, interrupted, as_json)
+    with (
+        progress(f"League on {config.game}") as advance,
+        shared_options.executor(config.ray) as executor,
+    ):
+        try:
+            grown = grow_league(config, folder, executor, watch)
+        except KeyboardInterrupt:
+            if not (is_ours and holds_league(folder)):
+                raise
+            grown, interrupted = League.load(folder), True
+    _show(grown, folder, interrupted, config.as_json)
     if interrupted:
         note("Stopped. To continue from that iteration, repeat the command with --resume.")
     return INTERRUPTED if interrupted else 0

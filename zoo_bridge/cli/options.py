@@ -1,15 +1,21 @@
 """The arguments that several commands share, and the reading of what users type."""
 
 import ast
+import contextlib
 import json
 import os
 import re
+from collections.abc import Mapping
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+if TYPE_CHECKING:
+    from zoo_bridge.training.executors import Executor
+
+_SWITCHES = {"as_json", "other_game", "overwrite", "resume"}
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
@@ -55,10 +61,26 @@ def _value(text: str, flag: str) -> object:
     return text
 
 
-def run_folder(given: Path | None, env_id: str, suffix: str = "") -> Path:
+def flags_of(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A command's arguments by the keys of its config, with None for a switch that was left out."""
+    flags = {name: value for name, value in given.items() if name not in ("config_file", "options")}
+    flags |= {name: flags[name] or None for name in _SWITCHES & flags.keys()}
+    return flags | {"set": assignments(given["options"]), "ppo": assignments(given["ppo"], "--ppo")}
+
+
+def executor(ray: str | None) -> "contextlib.AbstractContextManager[Executor | None]":
+    """For `--ray`."""
+    if ray is None:
+        return contextlib.nullcontext()
+    from zoo_bridge.league.ray import RayExecutor
+
+    return RayExecutor(ray)
+
+
+def run_folder(given: str | Path | None, env_id: str, suffix: str = "") -> Path:
     """The given folder, or else one named after the id in characters that Windows allows too."""
     if given:
-        return given.expanduser()
+        return Path(given).expanduser()
     name = re.sub(r"^.*?([^/\\]*)\.py:(\w+)$", r"\1_\2", env_id).replace("/", "_") + suffix
     if os.path.isdir(earlier := Path("runs", name)):  # as the first release named it
         return earlier
@@ -72,6 +94,28 @@ GameId = Annotated[
         help="An id such as pgx/connect_four, or your own as file.py:Name or package.module:Name.",
     ),
 ]
+ConfiguredGame = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="GAME",
+        help="An id such as pgx/connect_four, or your own as file.py:Name or package.module:Name. "
+        "Default: the id in --config.",
+    ),
+]
+ConfigFile = Annotated[
+    Path | None,
+    typer.Option(
+        "--config", metavar="FILE", help="YAML with the flags' names as keys. Flags win over it."
+    ),
+]
+PPOOptions = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--ppo",
+        metavar="KEY=VALUE",
+        help="An argument of SB3's PPO or of its policy, such as gamma=0.99. May be repeated.",
+    ),
+]
 GameOptions = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="An option of the game. May be repeated."),
@@ -80,7 +124,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JS
 Seed = Annotated[int, counting("The random seed.")]
 RunSeed = Annotated[int | None, counting("The random seed. Default: 0.")]
 Folder = Annotated[
-    Path | None,
+    str | None,
     typer.Option(metavar="FOLDER", help="The output folder. Default: under runs/, by its id."),
 ]
 Critic = Annotated[
@@ -96,6 +140,21 @@ Network = Annotated[
     str | None,
     typer.Option(metavar="KIND", help="mlp, or cnn for boards and grids. Default: by game."),
 ]
+IgnoreInactive = Annotated[
+    bool | None,
+    typer.Option(help="Leave agents that wait or are done out of the loss. Default: in teams."),
+]
+Shaping = Annotated[
+    float | None,
+    typer.Option(metavar="X", help="The share of the training over which a shaped reward fades."),
+]
+Normalize = Annotated[
+    bool | None, typer.Option(help="Normalize observations. Default: if they can lie beyond 1.")
+]
+OtherGame = Annotated[
+    bool,
+    typer.Option("--other-game", help="Accept policies made for another game, and say so."),
+]
 Ray = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Train and play on this Ray cluster.")
 ]
@@ -107,7 +166,8 @@ Source = Annotated[
     str,
     typer.Argument(
         metavar="SOURCE",
-        help="The folder of a run, seeds, league or pool; an SB3 .zip; or a game, for random play.",
+        help="The folder of a run, seeds, league or pool; FOLDER:POLICY; an SB3 .zip; or a game, "
+        "for random play.",
     ),
 ]
 SourceGame = Annotated[

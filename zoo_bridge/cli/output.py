@@ -3,18 +3,24 @@
 import contextlib
 import json
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from zoo_bridge._clock import CLOCK
 from zoo_bridge.cli.heartbeat import HEARTBEAT
-
-INTERRUPTED = 130  # the shell's status for Ctrl-C
 
 Advance = Callable[[float, float, str], None]  # (done, total, a few words on how it goes)
 
 
-def show(result: Mapping[str, object], rows: Mapping[str, object], as_json: bool) -> None:
-    """Print `result` as JSON, or else `rows` as labelled lines."""
+def show(
+    result: Mapping[str, object],
+    rows: Mapping[str, object],
+    as_json: bool,
+    notes: Sequence[str] = (),
+) -> None:
+    """Print `result` as JSON, or else `rows` as labelled lines, with what a reader must know."""
+    warn_of(notes)
     if as_json:
+        result = {**result, "notes": notes} if notes else result
         # JSON has no NaN and no infinity, so they become null.
         plain = json.loads(json.dumps(result, default=_plain), parse_constant=lambda _: None)
         print(json.dumps(plain))
@@ -23,6 +29,13 @@ def show(result: Mapping[str, object], rows: Mapping[str, object], as_json: bool
     width = max(map(len, shown))
     for label, value in shown.items():
         say(f"{label:{width}}  {value}")
+    for text in () if sys.stdout.isatty() else notes:  # so that a file of results has them too
+        say(f"{'Note':{width}}  {text}")
+
+
+def warn_of(notes: Sequence[str]) -> None:
+    for text in notes:
+        note(f"Warning: {text}")
 
 
 def say(text: str) -> None:
@@ -62,7 +75,7 @@ def progress(title: str) -> Iterator[Advance]:
 
     class Activity(bars.ProgressColumn):
         def render(self, task: bars.Task) -> Text:
-            return Text("compiling" if HEARTBEAT.is_compiling else task.fields["words"])
+            return Text("compiling" if CLOCK.is_compiling else task.fields["words"])
 
     with (
         HEARTBEAT.paused(),

@@ -32,6 +32,7 @@ def record(
         float | None, typer.Option(metavar="X", help="From 0.1 to 50. Default: the game's own.")
     ] = None,
     seed: shared_options.Seed = 0,
+    other_game: shared_options.OtherGame = False,
     overwrite: shared_options.Overwrite = False,
     as_json: shared_options.AsJson = False,
 ) -> None:
@@ -39,25 +40,27 @@ def record(
     out, game_options = out.expanduser(), assignments(options)
     if out.suffix.lower() not in _SUFFIXES:
         raise typer.BadParameter(f"{out} must end in .gif or .mp4.", param_hint="--out")
-    if out.exists() and not overwrite:
+    if os.path.lexists(out) and not overwrite:
         raise typer.TyperException(f"{out} exists. Pass --overwrite, or another --out.")
     with progress("Recording") as advance:
         from zoo_bridge.core.errors import real_number
+        from zoo_bridge.experiments.sources import RANDOM_LABEL, open_match, open_source
         from zoo_bridge.league import replay
-        from zoo_bridge.league.sources import Players
 
         fps = None if fps is None else real_number("--fps", fps, 0.1, 50)
-        stored = Players.open(source, game, game_options, side)
-        stored, side = stored.seated(against, side)
-        players = stored.select(policy, greedy)
-        own = players.sides(side)[0] or next(iter(players.teams))
-        lineup = players.lineup()
-        if against is not None or (stored.run and stored.run.settings.against):
-            lineup = {**stored.opponents(against).lineup(), own: lineup[own]}
+        stored = open_source(source, game, game_options, other_game=other_game)
+        players, opponents = open_match(
+            stored, against, policy=policy, side=side, greedy=greedy, other_game=other_game
+        )
+        lineup = players.every_side()
+        if against is not None or opponents.label != RANDOM_LABEL:
+            own = players.seats(opponents)[0]
+            lineup = {**opponents.every_side(), own: lineup[own]}
         frames = replay(players.game, lineup, seed, teams=players.teams, max_steps=max_steps)
         count = _write_film(out, frames, fps or min(players.game.render_fps, 50))
         advance(count, count, "")
-    show({"file": out, "frames": count}, {"Frames": count, "Saved as": out}, as_json)
+    notes = list(dict.fromkeys((*players.notes, *opponents.notes)))
+    show({"file": out, "frames": count}, {"Frames": count, "Saved as": out}, as_json, notes)
 
 
 def _write_film(path: Path, frames: Iterable["np.ndarray"], fps: float) -> int:

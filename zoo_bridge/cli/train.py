@@ -1,23 +1,23 @@
 """`train`."""
 
 import contextlib
-import signal
-import threading
-from collections.abc import Callable, Iterator
+import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from zoo_bridge.cli import options as shared_options
-from zoo_bridge.cli.options import assignments, counting, run_folder
-from zoo_bridge.cli.output import INTERRUPTED, note, progress, show
+from zoo_bridge.cli.interrupts import INTERRUPTED, INTERRUPTS
+from zoo_bridge.cli.options import counting, flags_of, run_folder
+from zoo_bridge.cli.output import note, progress, show
 
 if TYPE_CHECKING:
-    from zoo_bridge.training import Run
+    from zoo_bridge.experiments import Run
 
 
 def train(
-    env_id: shared_options.GameId,
+    game: shared_options.ConfiguredGame = None,
+    config_file: shared_options.ConfigFile = None,
     options: shared_options.GameOptions = None,
     out: shared_options.Folder = None,
     steps: Annotated[int | None, counting("Total game steps to train for. Default: 1e6.")] = None,
@@ -45,26 +45,29 @@ def train(
     copies: Annotated[
         int | None, counting("Sub-environments that run at once. Default: 128 to 512.")
     ] = None,
-    per_side: Annotated[
-        bool, typer.Option("--per-side", help="A model for each side, even where one fits all.")
-    ] = False,
+    shared: Annotated[
+        bool | None,
+        typer.Option(
+            "--shared/--per-side",
+            help="One model for all sides, or one for each. Default: one if it fits them all.",
+        ),
+    ] = None,
     matchmaker: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="How opponents are sampled. Default: by game."),
     ] = None,
-    ppo: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="KEY=VALUE", help="A hyperparameter such as gamma=0.99. May be repeated."
-        ),
-    ] = None,
+    ppo: shared_options.PPOOptions = None,
     critic: shared_options.Critic = None,
     memory: shared_options.Memory = None,
     network: shared_options.Network = None,
+    ignore_inactive: shared_options.IgnoreInactive = None,
+    shaping: shared_options.Shaping = None,
+    normalize: shared_options.Normalize = None,
     episodes: Annotated[
         int | None, counting("Evaluation episodes, before and after. Default: 500.")
     ] = None,
     threads: Annotated[int | None, counting("Threads for torch. Default: 1.")] = None,
+    other_game: shared_options.OtherGame = False,
     ray: shared_options.Ray = None,
     resume: shared_options.Resume = False,
     overwrite: shared_options.Overwrite = False,
@@ -74,66 +77,69 @@ def train(
 
     Ctrl-C saves and exits.
     """
-    game_options, ppo_settings = assignments(options), assignments(ppo, "--ppo")
-    folder = run_folder(out, env_id)
-    with progress(f"Training {env_id}") as advance, _stop_requests() as is_asked_to_stop:
-        from zoo_bridge import training
-        from zoo_bridge.league.ray import RayExecutor
-        from zoo_bridge.training.run import run_facts
-        from zoo_bridge.training.seeds import seed_folders
+    flags = flags_of(locals())
+    from zoo_bridge import training
+    from zoo_bridge.experiments.config import TrainConfig, merged_config
+    from zoo_bridge.experiments.folder import kinds_in
 
-        if resume and seeds is None and seed_folders(folder):
-            seeds = 1  # and all others that are there
+    config = merged_config(TrainConfig, config_file, flags)
+    assert config.game is not None
+    folder, settings = run_folder(config.out, config.game), config.settings
+    if config.resume and config.seeds is None and "seeds" in kinds_in(folder):
+        settings["seeds"] = 1  # and all others that are there
+    seen: dict[int, Run] = {}
 
-        def watch(run: "Run", done: int) -> bool:
-            words = [f"seed {run.settings.seed}" if seeds else "", _state(run)]
-            advance(min(done, run.target), run.target, ", ".join(filter(None, words)))
-            # On a cluster there is nothing here to save, so Ctrl-C acts at once.
-            return ray is not None or not is_asked_to_stop()
+    def watch(run: "Run", done: int) -> bool:
+        seen[run.settings.seed] = run
+        words = [f"seed {run.settings.seed}" if "seeds" in settings else "", _state(run)]
+        advance(min(done, run.target), run.target, ", ".join(filter(None, words)))
+        # Until steps are made here there is nothing to save, so Ctrl-C acts at once.
+        INTERRUPTS.deferred |= done > run.steps
+        return not INTERRUPTS.asked
 
-        with contextlib.nullcontext() if ray is None else RayExecutor(ray) as executor:
+    with (
+        progress(f"Training {config.game}") as advance,
+        INTERRUPTS.also_sigterm(),
+        contextlib.redirect_stdout(sys.stderr),  # where SB3 prints, with `verbose`
+        shared_options.executor(config.ray) as executor,
+    ):
+        played, game_options = config.game_and_options()
+        switches = {"resume": config.resume, "overwrite": config.overwrite}
+        try:
             trained = training.train(
-                env_id,
+                played,
                 folder,
-                steps,
                 options=game_options,
-                seed=seed,
-                seeds=seeds,
-                init=init,
-                against=against,
-                side=side,
-                copies=copies,
-                shared=False if per_side else None,
-                matchmaker=matchmaker,
-                ppo=ppo_settings or None,
-                critic=critic,
-                memory=memory,
-                network=network,
-                episodes=episodes,
-                threads=threads,
-                resume=resume,
-                overwrite=overwrite,
                 executor=executor,
                 progress=watch,
+                **switches,
+                **settings,
             )
-        interrupted = is_asked_to_stop()
-    if isinstance(trained, list):
-        result: dict[str, Any] = {"seeds": [_result(run) for run in trained]}
-        rows = {label: text for run in trained for label, text in _seed_facts(run).items()}
-    else:
-        result, rows = _result(trained), run_facts(trained)
-    result = {"folder": folder, "game": env_id, **result, "interrupted": interrupted}
-    show(result, {**rows, "Saved in": folder}, as_json)
-    if interrupted:
+        except KeyboardInterrupt:
+            if not seen or INTERRUPTS.deferred:
+                raise
+            trained = list(seen.values()) if "seeds" in settings else next(iter(seen.values()))
+            INTERRUPTS.asked = True
+    _show(trained, {"folder": folder, "game": config.game}, config.as_json)
+    if INTERRUPTS.asked:
         note("Stopped and saved a checkpoint. To continue, repeat the command with --resume.")
-    return INTERRUPTED if interrupted else 0
+    return INTERRUPTED if INTERRUPTS.asked else 0
 
 
-def _seed_facts(run: "Run") -> dict[str, str]:
-    from zoo_bridge.training.run import score_facts
+def _show(trained: "Run | list[Run]", result: dict[str, Any], as_json: bool) -> None:
+    from zoo_bridge.experiments.run import run_facts, score_facts
 
-    name = f"Seed {run.settings.seed}"
-    return score_facts(run, name, run.final_scores) or {name: f"{run.steps:,} game steps"}
+    runs, rows = trained if isinstance(trained, list) else [trained], {}
+    if isinstance(trained, list):
+        result["seeds"] = [_result(run) for run in runs]
+        for run in runs:
+            name = f"Seed {run.settings.seed}"
+            rows |= score_facts(run, name, run.final_scores) or {name: f"{run.steps:,} game steps"}
+    else:
+        result, rows = result | _result(trained), run_facts(trained)
+    notes = list(dict.fromkeys(text for run in runs for text in run.notes))
+    result["interrupted"] = INTERRUPTS.asked
+    show(result, {**rows, "Saved in": result["folder"]}, as_json, notes)
 
 
 def _result(run: "Run") -> dict[str, Any]:
@@ -143,43 +149,23 @@ def _result(run: "Run") -> dict[str, Any]:
         "sides": run.sides,
         "steps": run.steps,
         "steps_per_second": run.steps_per_second,
-        "before": [vars(score) for score in run.history[0].scores or ()],
-        "after": [vars(score) for score in run.final_scores or ()],
+        "before": [dict(score) for score in run.first_scores or ()],
+        "after": [dict(score) for score in run.final_scores or ()],
     }
 
 
 def _state(run: "Run") -> str:
-    if len(run.history) < 3 or run.steps_per_second is None:  # the first stretch also compiles
+    """The speed and the last checkpoint's figure, with what that was measured against."""
+    if run.steps_per_second is None:
         return ""
-    returns = " and ".join(f"{one:.3g}" for one in run.history[-1].returns if one is not None)
-    return f"{run.steps_per_second:,.0f} steps/s{returns and ', return '}{returns}"
-
-
-@contextlib.contextmanager
-def _stop_requests() -> Iterator[Callable[[], bool]]:
-    """From the first time that it is asked, Ctrl-C and SIGTERM only set a flag, once.
-
-    Until then there is nothing to save, so they act at once.
-    """
-    before: dict[int, Any] = {}
-    asked = False
-
-    def restore() -> None:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-    def request(*_: object) -> None:
-        nonlocal asked
-        asked = True
-        restore()
-
-    def is_asked() -> bool:
-        if not before and threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                before[number] = signal.signal(number, request)
-        return asked
-
-    try:
-        yield is_asked
-    finally:
-        restore()
+    last, speed = run.history[-1], f"{run.steps_per_second:,.0f} steps/s"
+    if last.scores and last.scores[0].rating is not None:
+        ratings = " and ".join(f"{score.rating:z.0f}" for score in last.scores)
+        return f"{speed}, rating {ratings} Elo above random play"
+    if last.scores:
+        returns = " and ".join(f"{score.mean_return:.3g}" for score in last.scores)
+        return f"{speed}, return {returns} {run.opposition}".rstrip()
+    returns = " and ".join(f"{one:.3g}" for one in last.returns if one is not None)
+    self_play = len(run.teams) > 1 and run.settings.against is None
+    rivals = "against a pool that grows stronger too" if self_play else run.opposition
+    return f"{speed}, training return {returns} {rivals}".rstrip() if returns else speed

@@ -1,7 +1,7 @@
 """A command's settings as a YAML file: the one that a user gives, and the one that a run writes."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -9,8 +9,11 @@ from pydantic import Field
 from ruamel.yaml import YAML, AliasEvent, ScalarNode, YAMLError
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.representer import SafeRepresenter
 
 from zoo_bridge.core.errors import InvalidArgumentError, StorageError
+from zoo_bridge.experiments.folder import ExperimentFolder
+from zoo_bridge.experiments.run import Run
 from zoo_bridge.experiments.settings import (
     MAX_SEEDS,
     LeagueSettings,
@@ -22,10 +25,11 @@ from zoo_bridge.experiments.settings import (
 )
 from zoo_bridge.selfplay.population import GameRecipe
 from zoo_bridge.storage.files import read_limited
-from zoo_bridge.suites.registry import names_code
+from zoo_bridge.suites.registry import names_code, unsafe_options
 from zoo_bridge.wrappers.records import wrapper_call
 
 CONFIG_FILE = "config.yaml"
+_BESIDE_A_USERS_OWN = "config.used.yaml"
 _MAX_BYTES = 2**18
 _MAX_ALIASES = 24  # each can multiply what the file stands for
 # YAML 1.2 takes these for text, and a game would take the text "no" for true.
@@ -40,6 +44,7 @@ class Config(LearnerSettings):
     wrappers: list[Any] = Field(default_factory=list)
     out: Annotated[str, Field(min_length=1)] | None = None
     ray: str | None = None
+    per_side: bool = False
     resume: bool = False
     overwrite: bool = False
     as_json: bool = False
@@ -61,7 +66,6 @@ class Config(LearnerSettings):
 
 class TrainConfig(Config, Settings):
     seeds: Annotated[int, whole(1, MAX_SEEDS)] | None = None
-    per_side: bool = False
     other_game: bool = False
 
 
@@ -83,18 +87,40 @@ def merged_config(model: type[C], path: Path | None, flags: Mapping[str, Any]) -
     values = {**stored, **{name: value for name, value in flags.items() if value is not None}}
     values["set"] = {**stored.get("set", {}), **flags["set"]}
     values["ppo"] = {**stored.get("ppo", {}), **flat_ppo(flags["ppo"])}
+    if (per_side := values.pop("per_side", None)) is not None:
+        values.setdefault("shared", not per_side)
     for chosen, other in [("resume", "overwrite"), ("overwrite", "resume")]:
         if flags.get(chosen):
             values[other] = flags.get(other)
     config = model.of(values, "The command line")
     if config.game is None:
         raise InvalidArgumentError("Give the GAME, such as pgx/tic_tac_toe.")
-    if flags["game"] is None and names_code(config.game):
-        raise InvalidArgumentError(
-            f"{path} is for {config.game}, and a file never makes the command run code. If you "
-            "trust that game, give it as GAME."
-        )
+    if flags["game"] is None:
+        unsafe = [one for one in unsafe_options(config.game, config.set) if one not in flags["set"]]
+        if names_code(config.game) or unsafe:
+            options = f" with the options {unsafe}" if unsafe else ""
+            raise InvalidArgumentError(
+                f"{path} is for {config.game}{options}, which can run code, and a file alone never "
+                "makes the command do that. If you trust the file, give that game as GAME."
+            )
     return config
+
+
+def run_config(runs: Sequence[Run], folder: Path) -> bytes:
+    """The config that repeats the one run in a folder, or its seeds."""
+    first, seeds = runs[0], [run.settings.seed for run in runs]
+    settings = first.settings.model_dump()
+    if first.folder != folder:
+        settings["seeds"] = max(seeds) - min(seeds) + 1
+    if first.settings.against is not None:
+        del settings["matchmaker"]
+        settings["other_game"] = True if first.notes else None
+    return config_bytes("train", first.recipe, settings)
+
+
+def write_config(folder: ExperimentFolder, config: bytes) -> None:
+    """A user's own file of that name stays where it is, since their next command may read it."""
+    folder.write(_BESIDE_A_USERS_OWN if folder.foreign([CONFIG_FILE]) else CONFIG_FILE, config)
 
 
 def config_bytes(command: str, recipe: GameRecipe, settings: Mapping[str, Any]) -> bytes:
@@ -107,11 +133,21 @@ def config_bytes(command: str, recipe: GameRecipe, settings: Mapping[str, Any]) 
         del values["game"], values["set"]
     values |= settings
     yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.Representer = _Representer
     yaml.representer.sort_base_mapping_type_on_output = False
     yaml.representer.ignore_aliases = lambda value: True
     yaml.default_flow_style = False
     yaml.dump({name: one for name, one in values.items() if one not in (None, {}, [])}, text)
     return "".join([*lines, text.getvalue()]).encode()
+
+
+class _Representer(SafeRepresenter):
+    def represent_word(self, text: str) -> ScalarNode:
+        style = "'" if text == "None" or text.lower() in _WORDS else None
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+
+_Representer.add_representer(str, _Representer.represent_word)
 
 
 class _Constructor(SafeConstructor):

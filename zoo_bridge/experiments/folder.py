@@ -14,7 +14,8 @@ from pathlib import Path
 
 from zoo_bridge.core.errors import InvalidArgumentError, StorageError
 from zoo_bridge.selfplay.population import Population
-from zoo_bridge.selfplay.population.storage import MANIFEST
+from zoo_bridge.selfplay.population.storage import MANIFEST, read_manifest
+from zoo_bridge.selfplay.population.storage.weights import is_intact
 from zoo_bridge.storage.documents import MAX_DOCUMENT_BYTES
 from zoo_bridge.storage.files import only_writer, read_limited, reporting, write_atomically
 from zoo_bridge.storage.owned import OwnedFiles
@@ -101,6 +102,17 @@ def pool_files(name: str) -> list[str]:
     return [f"{name}/{MANIFEST}", f"{name}/.lock", f"{name}/weights/*.safetensors"]
 
 
+def is_whole_pool(folder: Path, *needed: str) -> bool:
+    """Whether it has a manifest with those ids, and every weight file that this lists."""
+    try:
+        entries = read_manifest(folder).entries
+    except StorageError:
+        return False
+    checksums = filter(None, (entry.policy.checksum for entry in entries))
+    listed = set(needed) <= {entry.id for entry in entries}
+    return listed and all(is_intact(folder, checksum) for checksum in checksums)
+
+
 class ExperimentFolder(OwnedFiles):
     """A folder to write to, which the caller has `held`.
 
@@ -154,9 +166,9 @@ class ExperimentFolder(OwnedFiles):
                     (self.folder / RECORDS[kind]).unlink(missing_ok=True)
         self.delete()
 
-    def save_pool(self, name: str, pool: Population) -> None:
+    def save_pool(self, name: str, pool: Population, overwrite: bool = False) -> None:
         with self.writing(*pool_files(name)):
-            pool.save(self.folder / name)
+            pool.save(self.folder / name, overwrite=overwrite)
 
     def commit(self, record: bytes) -> None:
         """Replace the record, which makes all that was written before it count."""

@@ -103,7 +103,7 @@ class LeagueRecord(Record):
 
     def recipe(self, of_its_pools: GameRecipe | None, folder: Path) -> GameRecipe | None:
         """The league's game. In version 1, only a league from the command line has one."""
-        if of_its_pools is None and "command" in self.meta_data:
+        if of_its_pools is None and {"command", "game"} <= self.meta_data.keys():
             return GameRecipe.from_json(self.meta_data.get("game"), f"{folder}, meta_data")
         return of_its_pools
 

@@ -18,11 +18,13 @@ from zoo_bridge.core.errors import (
     unknown_id,
     whole_number,
 )
+from zoo_bridge.core.node import is_key
 from zoo_bridge.core.seeds import Stream
-from zoo_bridge.experiments.run import RANDOM, Pools, Run
+from zoo_bridge.experiments.run import RANDOM, Pools, Populations, Run
 from zoo_bridge.experiments.scoring import evaluate_to_end
 from zoo_bridge.policies import Policy, RandomPolicy
 from zoo_bridge.policies.coercion import as_greedy
+from zoo_bridge.policies.inputs import with_training_wrappers
 from zoo_bridge.selfplay import Evaluation
 from zoo_bridge.selfplay.evaluation import joined
 from zoo_bridge.selfplay.matches import MAX_EPISODES
@@ -171,6 +173,29 @@ class Lineup:
                 notes = (*notes, f"{said}: {difference}.")
         return dataclasses.replace(self, recipe=recipe, notes=notes)
 
+    def wrap(self, recipe: GameRecipe) -> GameRecipe:
+        """The game with the wrappers that these policies were trained with, where it lacks them.
+
+        Raises:
+            IncompatibleError: It has others, which would show them something else.
+        """
+        policies = [one for one in self.policies if not isinstance(one, RandomPolicy)]
+        # A folder also knows the wrappers of policies that have no record of their own.
+        if policies and self.recipe is not None and self.kind != "model":
+            own, given = self.recipe.views, recipe.views
+            if given == own[: len(given)]:
+                recipe = recipe.wrapped(own[len(given) :]) if own != given else recipe
+            # The spaces tell whether a policy minds that one.
+            elif own != [one for one in given if one != "FlattenObservation" or one in own]:
+                raise IncompatibleError(
+                    f"{self.label} sees its game through the wrappers {own}, and here it would "
+                    f"have {given}. Give policies that were trained with the same wrappers."
+                )
+        for policy in policies:
+            if (game := with_training_wrappers(recipe.env, policy, self.label)) is not recipe.env:
+                recipe = GameRecipe.for_game(game)
+        return recipe
+
     def seated(self, side: str | None = None, partners: bool = False) -> Self:
         """On a side, by default that of their training.
 
@@ -213,6 +238,14 @@ class Lineup:
             pools = {**dataclasses.replace(self, sides=others).populations(), **pools}
         return {side: pools[side if side in pools else None] for side in self.teams}
 
+    def seats(self, opponents: "Lineup") -> list[str]:
+        """The sides that these policies can take against those.
+
+        Raises:
+            IncompatibleError: There is none.
+        """
+        return self._seats(self.populations(), opponents.populations(), opponents.label)
+
     def evaluate(
         self, opponents: "Lineup", episodes: int, seed: int
     ) -> dict[str | None, Evaluation]:
@@ -227,18 +260,7 @@ class Lineup:
         episodes = whole_number("episodes", episodes, maximum=MAX_EPISODES)
         own = self.populations()
         met = opponents.populations() if len(self.teams) > 1 else {}
-        seats = [
-            seat
-            for seat in ([self.side] if self.side else self.teams)
-            if own.keys() & {seat, None}
-            and all(met.keys() & {other, None} for other in self.teams if other != seat)
-        ]
-        if not seats:
-            wanted = f" with the first as {self.side}" if self.side else ""
-            raise IncompatibleError(
-                f"{self.label} plays {_in_words(own)}, and {opponents.label} plays "
-                f"{_in_words(met)}, which leaves no game{wanted}. Choose other policies."
-            )
+        seats = self._seats(own, met, opponents.label)
         generator = Stream.MIXTURE.generator(seed)
         play = functools.partial(self._play, met=met, generator=generator)
         if None in own and seats == list(self.teams) and self.side is None:
@@ -255,8 +277,24 @@ class Lineup:
             for member in (one for one in own.values() if one.weight > 0):
                 digest.update(ascii((side, round(member.weight, 9))).encode())
                 for leaf in jax.tree.leaves(member.policy):
-                    digest.update(np.asarray(leaf).tobytes())
+                    data = jax.random.key_data(leaf) if is_key(leaf) else leaf
+                    digest.update(np.asarray(data).tobytes())
         return digest.hexdigest()
+
+    def _seats(self, own: Pools, met: Pools, label: str) -> list[str]:
+        seats = [
+            seat
+            for seat in ([self.side] if self.side else self.teams)
+            if own.keys() & {seat, None}
+            and all(met.keys() & {other, None} for other in self.teams if other != seat)
+        ]
+        if not seats:
+            wanted = f" with the first as {self.side}" if self.side else ""
+            raise IncompatibleError(
+                f"{self.label} plays {_in_words(own)}, and {label} plays {_in_words(met)}, which "
+                f"leaves no game{wanted}. Choose other policies."
+            )
+        return seats
 
     def _play(
         self,
@@ -330,6 +368,13 @@ def partner_teams(agents: Sequence[str], side: str | None) -> Teams:
     if not others:
         raise InvalidArgumentError(f"The side {side!r} leaves no agent to a partner. Name fewer.")
     return {side: tuple(agent for agent in agents if agent in listed), **others}
+
+
+def opponents_of(side: str | None, pools: Pools) -> Populations:
+    """Those pools that a learner on this side meets, as `OpponentWrapper` takes them."""
+    if None in pools:
+        return pools[None]
+    return {str(other): pool for other, pool in pools.items() if other != side}
 
 
 def takes(policy: Policy, game: Env, agent: str) -> bool:

@@ -1,6 +1,7 @@
 """A folder of seeds: the runs `seed_0`, `seed_1` and so on, which differ in nothing else."""
 
 import os
+import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ from zoo_bridge.experiments.run import Run, read_run
 from zoo_bridge.experiments.settings import first_difference
 from zoo_bridge.selfplay.population import Folder
 from zoo_bridge.storage.documents import Format
-from zoo_bridge.storage.files import as_folder
+from zoo_bridge.storage.files import as_folder, require_no_link
 from zoo_bridge.storage.records import Record
 
 # These settings may change when a run is resumed, and so reach its seeds one by one.
@@ -84,6 +85,23 @@ def read_runs(folder: Folder, lost_too: bool = False) -> list[Run]:
     return sorted(runs, key=lambda run: run.settings.seed)
 
 
+def own_seed_folders(folder: Path) -> list[Path]:
+    """The seeds' folders that `train` may write to, also where their records are damaged.
+
+    Raises:
+        StorageError: One is a link, or a copy that somebody has made under another name.
+    """
+    paths = [] if os.path.lexists(folder / RECORDS["run"]) else seed_folders(folder)
+    for path in paths:
+        require_no_link(path)
+        try:
+            seed = read_run(path).settings.seed
+        except StorageError:
+            seed = int(re.findall(r"\d+", path.name)[0])
+        _require_named_by(path, seed)
+    return paths
+
+
 def finished(runs: Sequence[Run]) -> list[Run]:
     """Those seeds that have trained for as long as the longest of them has, or is to."""
     longest = max(runs, key=lambda run: run.steps)
@@ -122,12 +140,16 @@ def _read_seed(path: Path) -> Run:
             "away, and train it again with --resume."
         )
     run = read_run(path)
-    if path != (expected := seed_folder(path.parent, run.settings.seed)):
-        raise StorageError(
-            f"{path} holds the seed {run.settings.seed}. Rename it to {expected.name}, or move it "
-            "to another folder."
-        )
+    _require_named_by(path, run.settings.seed)
     return run
+
+
+def _require_named_by(path: Path, seed: int) -> None:
+    if path != (expected := seed_folder(path.parent, seed)):
+        raise StorageError(
+            f"{path} holds the seed {seed}. Rename it to {expected.name}, or move it to another "
+            "folder."
+        )
 
 
 def _difference(first: Run, other: Run) -> str | None:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +18,14 @@ from zoo_bridge.experiments.leagues import read_league
 from zoo_bridge.experiments.lineup import RANDOM_PLAY, Lineup, Member, Sides, sides_of_pools
 from zoo_bridge.experiments.run import RANDOM, Run
 from zoo_bridge.experiments.seeds import read_runs
-from zoo_bridge.policies import Policy, from_sb3
+from zoo_bridge.policies import Policy, as_policy, from_sb3
 from zoo_bridge.selfplay.population import GameRecipe, Population
 from zoo_bridge.selfplay.population.storage import StoredPool, read_manifest, read_policy
-from zoo_bridge.selfplay.snapshots import LATEST, frozen_policy
+from zoo_bridge.selfplay.snapshots import LATEST
 from zoo_bridge.storage.signature import fingerprint
 from zoo_bridge.suites.registry import env_ids, names_code
 
+RANDOM_LABEL = "random play"
 _REMEDIES = {
     "run": "train --resume brings a run's latest policy back from its model, and drops snapshots "
     "that are lost.",
@@ -117,17 +118,18 @@ def open_match(
     if against is not None and len(game.agents) < 2:
         raise InvalidArgumentError(f"{game.name} has one agent, so nobody plays against it.")
     assert stored.recipe is not None
-    own = against is None or stored.has(against)
-    recipe = stored.recipe
-    other = dataclasses.replace(other, recipe=recipe) if own else other.on(recipe, other_game)
     players = stored.select(policy, greedy)
-    recipe = recipe_for(recipe, [*players.policies, *other.policies])
+    if against is not None and not stored.has(against):
+        other = dataclasses.replace(other, notes=other.on(stored.recipe, other_game).notes)
+    recipe = wrapped_for(stored.recipe, [players, other])
     players = dataclasses.replace(players, recipe=recipe).seated(side, against is not None)
     return players, dataclasses.replace(other, recipe=recipe, _teams=players.teams)
 
 
-def recipe_for(recipe: GameRecipe, policies: list[Policy]) -> GameRecipe:
-    """The game with the wrappers that these policies were trained with, where it lacks them."""
+def wrapped_for(recipe: GameRecipe, lineups: Sequence[Lineup]) -> GameRecipe:
+    """The game with the wrappers that all these policies were trained with."""
+    for lineup in (*lineups, *lineups[:-1]):  # again, since a later one may add what another minds
+        recipe = lineup.wrap(recipe)
     return recipe
 
 
@@ -162,10 +164,10 @@ def _opened(source: object) -> Lineup:
         lineup = Lineup(label, "object", sides_of_pools(pools))
         return _with_game(lineup, next(iter(pools.values()))._stored([]))
     if not isinstance(source, str | os.PathLike):
-        policy = frozen_policy(source)
+        policy = as_policy(source)
         return Lineup(label, "object", {None: {"policy": Member(lambda: policy)}})
     if source == RANDOM:
-        return Lineup("random play", "object", RANDOM_PLAY)
+        return Lineup(RANDOM_LABEL, "object", RANDOM_PLAY)
     path, chosen = split_source(source)
     if kind := kind_of(path):
         lineup = _OPENERS[kind](label, path)
@@ -180,17 +182,23 @@ def _opened(source: object) -> Lineup:
         }
         return dataclasses.replace(picked, sides=sides)
     if _is_model_file(path):
-        if os.path.lexists(path.parent / RECORDS["run"]) and path.name.startswith("model_"):
-            raise InvalidArgumentError(
-                f"{path} lacks the statistics and wrappers of its run. Give {path.parent} instead."
-            )
-        member = Member(functools.cache(lambda: from_sb3(path)))
+        member = Member(functools.cache(lambda: _read_model(path)))
         return Lineup(label, "model", {None: {path.stem: member}})
     text = os.fspath(source)
     if chosen is None and (names_code(text) or text.endswith(".py") or _starts_with_a_suite(text)):
         return Lineup(text, "game", RANDOM_PLAY)
     hint = f" For random play in a game of yours, give `random --game {text}`." if chosen else ""
     raise StorageError(f"{path} is not a run, a league, a pool, an SB3 .zip or an id.{hint}")
+
+
+def _read_model(path: Path) -> Policy:
+    policy = from_sb3(path)
+    in_a_run = os.path.lexists(path.parent / RECORDS["run"]) and path.name.startswith("model_")
+    if in_a_run and policy.trained_on.wrappers is None:  # as earlier releases saved it
+        raise InvalidArgumentError(
+            f"{path} lacks the statistics and wrappers of its run. Give {path.parent} instead."
+        )
+    return policy
 
 
 def _open_runs(label: str, path: Path) -> Lineup:

@@ -1,6 +1,5 @@
 """The meta-game: a game whose strategies are the policies of each side's population."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
@@ -13,10 +12,10 @@ from zoo_bridge.core.errors import (
     UnsupportedError,
     whole_number,
 )
+from zoo_bridge.experiments import Populations
 from zoo_bridge.policies import Policy
 from zoo_bridge.selfplay.population import Population
 from zoo_bridge.selfplay.teams import Teams, TeamsLike, checked_teams, plain_game
-from zoo_bridge.training.run import Populations
 
 GameLike = Env | str | Any  # an id, or a suite's own environment, as `zb.wrap` takes them
 # A population, a `StrategySpec`, anything that `Population.add` takes, or one of those by side.
@@ -74,16 +73,8 @@ class MetaGame(NamedTuple):
 
 def sides_of(game: Env, teams: TeamsLike | None) -> Teams:
     """`teams`, else the game's own. Where that is one team, each agent is a side."""
-    if teams is None and len(game.teams) == 1:
+    if teams is None and len(checked_teams(game, None)) == 1:
         teams = [[agent] for agent in game.agents]
-        if len(teams) > 1:
-            # From this line, so that Python shows it once however many callers ask.
-            warnings.warn(
-                f"{game.name} has one team, and each of its agents is taken as a side of its own. "
-                "If they cooperate, payoffs measure cross-play between partners, and win rates "
-                "and ratings mean nothing.",
-                stacklevel=1,
-            )
     return checked_teams(game, teams)
 
 

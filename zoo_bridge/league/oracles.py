@@ -17,19 +17,18 @@ from zoo_bridge.core.errors import (
     whole_number,
 )
 from zoo_bridge.core.seeds import derived_seed
+from zoo_bridge.experiments.settings import MODEL_CHOICES, LearnerSettings
 from zoo_bridge.league.exact.values import respond
 from zoo_bridge.league.meta_game import MetaGame, Mixture
-from zoo_bridge.policies import HostPolicy, Policy, from_sb3
+from zoo_bridge.policies import HostPolicy, Policy, as_policy, from_sb3
 from zoo_bridge.runner.runner import MAX_COPIES
 from zoo_bridge.selfplay.opponents import OpponentWrapper
 from zoo_bridge.selfplay.population import Population
-from zoo_bridge.selfplay.snapshots import frozen_policy
 from zoo_bridge.selfplay.teams import Teams
+from zoo_bridge.storage.signature import fingerprint
 from zoo_bridge.training.defaults import default_settings
 from zoo_bridge.training.executors import Executor, InProcess
-from zoo_bridge.training.fingerprint import fingerprint
-from zoo_bridge.training.games import for_training
-from zoo_bridge.training.settings import MODEL_CHOICES, LearnerSettings
+from zoo_bridge.training.games import for_training, require_fit
 
 if TYPE_CHECKING:
     from stable_baselines3.common.base_class import BaseAlgorithm
@@ -108,19 +107,17 @@ class SB3Oracle:
         critic: "global" for a centralized critic, or "local".
         memory: "lstm" for a recurrent policy, or "none".
         network: "cnn" for convolutions over a board or a grid, or "mlp".
+        ppo: As in `train`, where it changes the defaults one by one.
+        shaping: As in `train`, and so is `normalize`.
         **options: For the algorithm, `policy` included.
 
     Raises:
         InvalidArgumentError: A count is out of range, or the algorithm lacks that critic or memory.
-        UnknownIdError: There is no algorithm, critic, memory or network of that name.
+        UnknownIdError: There is no algorithm of that name.
 
     Examples:
         >>> oracle = SB3Oracle("PPO", timesteps=200_000, ent_coef=0.02)  # for psro(oracle=)
     """
-
-    # An oracle that version 1 pickled lacks both attributes.
-    _choices: Mapping[str, Any] = {}
-    _defaults_version = 1
 
     def __init__(
         self,
@@ -133,15 +130,18 @@ class SB3Oracle:
         critic: str | None = None,
         memory: str | None = None,
         network: str | None = None,
+        ppo: Mapping[str, Any] | None = None,
+        shaping: float | None = None,
+        normalize: bool | None = None,
         **options: Any,
     ) -> None:
         if taken := {"env", "seed"} & options.keys():
             raise InvalidArgumentError(f"SB3Oracle gets {sorted(taken)} from each of its tasks.")
         self.algorithm = _algorithm(algorithm) if isinstance(algorithm, str) else algorithm
-        given = {"critic": critic, "memory": memory, "network": network}
-        self._choices = {name: value for name, value in given.items() if value is not None}
+        given: dict[str, Any] = {"critic": critic, "memory": memory, "network": network}
+        given |= {"ppo": ppo or None, "shaping": shaping, "normalize": normalize}
+        self._choices = LearnerSettings.of(given).given
         self._defaults_version = 2
-        LearnerSettings(ppo={}, **self._choices)  # checks their names
         if self.algorithm and critic == "global" and not self._is_compiled():
             raise InvalidArgumentError(
                 f"{self.algorithm.__name__} has no global critic. Use PPO, or the local critic."
@@ -174,7 +174,7 @@ class SB3Oracle:
         gamma = self.options.get("gamma", settings.ppo.get("gamma", 0.99))
         with (
             torch_threads(self.threads),
-            _training_env(task, self.num_envs, gamma, bool(settings.shaping)) as (venv, pools, _),
+            _training_env(task, self.num_envs, gamma, settings) as (venv, pools, _),
         ):
             learner = Learner(task.game, venv, settings, task.seed, self.algorithm, self.options)
             untrained = from_sb3(learner.model, self.deterministic)
@@ -195,8 +195,8 @@ class SB3Oracle:
         elif not self._is_compiled() or self.options.keys() & _OWN_MODEL:
             ppo = {name: value for name, value in settings.ppo.items() if name != "net_arch"}
             settings = LearnerSettings(ppo=ppo if is_ppo else {}, shaping=settings.shaping)
-        settings = dataclasses.replace(settings, **self._choices)
-        settings.require_fit(game)
+        settings = settings.changed(self._choices)
+        require_fit(game, settings)
         return settings
 
     def _with_defaults_of(self, oracle_settings: Mapping[str, Any]) -> Self:
@@ -221,6 +221,7 @@ class SB3Oracle:
         algorithm = self.algorithm or default_algorithm(game, settings)
         values = {
             **self.options,
+            **self._choices,
             **{name: getattr(settings, name) for name in MODEL_CHOICES},
             "algorithm": algorithm.__name__.removeprefix("Fused"),
             "timesteps": self.timesteps,
@@ -264,7 +265,7 @@ def name_of(function: object) -> str:
 
 def _answer(job: tuple[Oracle, ResponseTask]) -> Policy:
     oracle, task = job
-    return frozen_policy(oracle(task))
+    return as_policy(oracle(task))
 
 
 class _TrainingEnv(NamedTuple):
@@ -280,17 +281,18 @@ _MAX_IDLE_ENVS = 4
 
 @contextlib.contextmanager
 def _training_env(
-    task: ResponseTask, copies: int, gamma: float, shaped: bool
+    task: ResponseTask, copies: int, gamma: float, settings: LearnerSettings
 ) -> Iterator[_TrainingEnv]:
     """The task's game. After a seeded reset, nothing of the last task is left in it."""
-    key = fingerprint(task.game), tuple(task.teams.items()), task.side, copies, gamma, shaped
+    wrappers = gamma, bool(settings.shaping), settings.normalize
+    key = fingerprint(task.game), tuple(task.teams.items()), task.side, copies, wrappers
     if reused := _IDLE_ENVS.pop(key, None):
         for pool in reused.pools:
             task._fill(pool)
         reused.venv.set_statistics(reused.blank_statistics)
     else:
         env = task.env()
-        venv = to_sb3(for_training(env, gamma, shaped), copies, monitor=False)
+        venv = to_sb3(for_training(env, *wrappers), copies, monitor=False)
         reused = _TrainingEnv(venv, env.populations, venv.get_statistics())
     yield reused
     _IDLE_ENVS[key] = reused

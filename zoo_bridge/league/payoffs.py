@@ -23,8 +23,8 @@ from zoo_bridge.policies import Policy
 from zoo_bridge.selfplay.matches import MAX_EPISODES, play_matches
 from zoo_bridge.selfplay.outcome import WIN_FLAG, win_flag
 from zoo_bridge.selfplay.teams import Teams, TeamsLike, first_shapes
+from zoo_bridge.storage.signature import fingerprint
 from zoo_bridge.training.executors import Executor, InProcess
-from zoo_bridge.training.fingerprint import fingerprint
 
 _TILE = 16  # policies on each side of a block, so that blocks share compiled code
 _GAMES_IN_A_BLOCK = 2**16

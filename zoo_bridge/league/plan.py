@@ -1,95 +1,101 @@
-"""The arguments of `psro` that the command `league` chooses for a game, or takes up on resuming."""
+"""The command `league`: `psro` with the arguments that suit a game, or that a league began with."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError
+from zoo_bridge.experiments.config import LeagueConfig, config_bytes, write_config
+from zoo_bridge.experiments.folder import ExperimentFolder
+from zoo_bridge.experiments.settings import MODEL_CHOICES, LeagueSettings, LearnerSettings
 from zoo_bridge.league.exact.values import is_enumerable
-from zoo_bridge.league.league import League
+from zoo_bridge.league.league import League, holds_league
 from zoo_bridge.league.meta_game import sides_of
 from zoo_bridge.league.oracles import SB3Oracle
+from zoo_bridge.league.psro import psro
 from zoo_bridge.selfplay.population import GameRecipe
-from zoo_bridge.storage.records import Record, validate
-from zoo_bridge.training.games import recipe_for_learning
+from zoo_bridge.storage.records import validate
+from zoo_bridge.training.executors import Executor
+from zoo_bridge.training.games import learnable_recipes
 from zoo_bridge.training.reward_structure import is_zero_sum
-from zoo_bridge.training.settings import MODEL_CHOICES
 
-_DEFAULTS: dict[str, Any] = {"iterations": 10, "timesteps": 100_000, "shared": False, "seed": 0}
-
-
-class _CommandRecord(Record, extra="ignore"):
-    """What `psro` does not keep among its own settings, and the command keeps in `meta_data`."""
-
-    iterations: int | None = None
-    oracle: str | None = None
-    timesteps: int | None = None
-    target: float | None = None
+# What `psro` does not keep among its own settings, and the command keeps in `meta_data`.
+_COMMAND = ("iterations", "oracle", "timesteps", "target")
 
 
-def planned_league(
-    env_id: str, options: Mapping[str, Any], given: Mapping[str, Any], stored: League | None
-) -> dict[str, Any]:
-    """What is None in `given` comes from the `stored` league, or else suits the game."""
-    if stored is None:
-        recipe, plan = recipe_for_learning(env_id, options, given.get("network")), dict(_DEFAULTS)
-    else:
-        recipe, plan = recipe_of(stored), {**_DEFAULTS, **_stored_plan(stored)}
-        if stored_recipe(stored) is None:  # only the user knows its options
-            recipe = GameRecipe.for_game(env_id, options)  # `psro` compares its name
-        else:
-            recipe = recipe.given(env_id, options)
-        for name in ("oracle", *MODEL_CHOICES):
-            if len({value.lower() for value in (given.get(name), plan.get(name)) if value}) > 1:
-                raise IncompatibleError(
-                    f"The league has the {name} {plan[name]!r}, not {given[name]!r}. "
-                    "Resume it with its own settings, or use another folder."
-                )
-    plan.update({name: value for name, value in given.items() if value is not None})
+def grow_league(
+    config: LeagueConfig,
+    folder: Path,
+    executor: Executor | None,
+    progress: Callable[[League], object],
+) -> League:
+    """What the config leaves out comes from the league to resume, or else suits the game."""
+    stored = League.load(folder) if config.resume and holds_league(folder) else None
+    recipe, given = _recipe(config, stored), config.settings
+    settings = LeagueSettings.of({} if stored is None else _stored_settings(stored))
+    for name in settings.model_fields_set & given.keys() & {"oracle", *MODEL_CHOICES}:
+        if (was := getattr(settings, name)).lower() != given[name].lower():
+            raise IncompatibleError(
+                f"The league has the {name} {was!r}, not {given[name]!r}. Resume it with its own "
+                "settings, or use another folder."
+            )
+    chosen = settings.given | given | {"ppo": settings.ppo | config.ppo}
+    learner = {name: chosen[name] for name in LearnerSettings.model_fields if name in chosen}
+    learner = {name: value for name, value in learner.items() if value != {}}
     game = recipe.env
-    teams = plan["teams"] = sides_of(game, plan.get("teams"))
+    teams = sides_of(game, None if stored is None else stored.teams)
     if len(teams) != 2:
         raise IncompatibleError(
-            f"A league is for two sides, and {env_id} has {list(teams)}. Use train for it."
+            f"A league is for two sides, and {recipe.id} has {list(teams)}. Use train for it."
         )
-    networks = {name: plan.pop(name) for name in MODEL_CHOICES if name in plan}
-    if "oracle" not in plan:
-        plan["oracle"] = "exact" if not networks and is_enumerable(game, teams) else "sb3"
-    if "solver" not in plan:
-        plan["solver"] = "nash" if is_zero_sum(game, teams) else "replicator"
-    command = {name: plan.get(name) for name in _CommandRecord.model_fields}
-    timesteps, oracle = plan.pop("timesteps"), plan["oracle"].lower()
-    if oracle != "exact":
-        plan["oracle"] = SB3Oracle(
-            None if oracle == "sb3" else plan["oracle"], timesteps, **networks
-        )
-    elif given["timesteps"] is None and not networks:
-        plan["oracle"] = oracle
-    else:
+    if "oracle" not in chosen:
+        chosen["oracle"] = "exact" if not learner and is_enumerable(game, teams) else "sb3"
+    if "solver" not in chosen:
+        chosen["solver"] = "nash" if is_zero_sum(game, teams) else "replicator"
+    settings, name = LeagueSettings.of(chosen), chosen["oracle"].lower()
+    if name == "exact" and (learner or "timesteps" in given):
         raise InvalidArgumentError(
             "The exact oracle takes no timesteps and has no networks. Choose one such as PPO."
         )
-    return {**plan, "game": game, "meta_data": {"game": recipe.as_json(), "command": command}}
+    algorithm = None if name == "sb3" else settings.oracle
+    oracle = name if name == "exact" else SB3Oracle(algorithm, settings.timesteps, **learner)
+    unused = {*LearnerSettings.model_fields, *(["timesteps"] if name == "exact" else [])}
+    repeating = config_bytes("league", recipe, settings.model_dump(exclude=unused) | learner)
+
+    def saved(league: League) -> None:
+        write_config(ExperimentFolder(folder, "league"), repeating)
+        progress(league)
+
+    return psro(
+        game,
+        oracle=oracle,
+        solver=chosen["solver"],
+        **settings.model_dump(include={"iterations", "episodes", "shared", "target", "seed"}),
+        folder=folder,
+        resume=config.resume,
+        overwrite=config.overwrite,
+        meta_data={"command": settings.model_dump(include=set(_COMMAND))},
+        teams=teams,
+        executor=executor,
+        progress=saved,
+    )
 
 
-def recipe_of(league: League) -> GameRecipe:
-    """The league's game, or else the one of its name."""
-    return stored_recipe(league) or GameRecipe(str(league.settings.get("game")))
+def _recipe(config: LeagueConfig, stored: League | None) -> GameRecipe:
+    game, options = config.game_and_options()
+    if stored is None:
+        network = config.settings.get("network")
+        return learnable_recipes(GameRecipe.for_game(game, options), network)[-1]
+    if stored.recipe is None:  # only the user knows its options, and `psro` checks its payoffs
+        return GameRecipe.for_game(game, options)
+    return stored.recipe.given(game, options)
 
 
-def stored_recipe(league: League) -> GameRecipe | None:
-    """In version 1, only a league from the command line has one."""
-    if "command" in league.meta_data:
-        return GameRecipe.from_json(league.meta_data.get("game"), "The league's meta_data")
-    return league.recipe
-
-
-def _stored_plan(league: League) -> dict[str, Any]:
-    command = league.meta_data.get("command", {})
-    plan = dict(validate(_CommandRecord, command, "The league's meta_data, command"))
-    plan |= {name: league.settings.get(name) for name in ("solver", "episodes", "shared", "seed")}
-    plan["teams"] = league.teams
+def _stored_settings(league: League) -> dict[str, Any]:
+    command = validate(dict, league.meta_data.get("command", {}), "The league's meta_data, command")
     trained = league.settings.get("oracle_settings", {})  # all that a league from Python has
-    plan["oracle"] = plan["oracle"] or trained.get("algorithm")
-    plan["timesteps"] = plan["timesteps"] or trained.get("timesteps")
-    plan |= {name: trained.get(name) for name in MODEL_CHOICES}
-    return {name: value for name, value in plan.items() if value is not None}
+    values = {name: trained.get(name) for name in (*LearnerSettings.model_fields, "timesteps")}
+    values["oracle"] = trained.get("algorithm")
+    values |= {name: command[name] for name in _COMMAND if command.get(name) is not None}
+    values |= {name: league.settings[name] for name in ("solver", "episodes", "shared", "seed")}
+    return validate(LeagueSettings, values, "The league's settings").given

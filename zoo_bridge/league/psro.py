@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
-import time
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from zoo_bridge._clock import CLOCK
 from zoo_bridge.core import Env
 from zoo_bridge.core.errors import (
     IncompatibleError,
@@ -18,14 +20,24 @@ from zoo_bridge.core.errors import (
     whole_number,
 )
 from zoo_bridge.core.seeds import derived_seed
+from zoo_bridge.experiments import Populations
+from zoo_bridge.experiments.folder import (
+    ExperimentFolder,
+    already_there,
+    held,
+    kinds_in,
+    require_kind,
+)
+from zoo_bridge.experiments.leagues import Iteration
+from zoo_bridge.experiments.settings import MAX_LEAGUE_POLICIES, first_difference
 from zoo_bridge.league.exact.values import is_enumerable, nash_conv
 from zoo_bridge.league.league import (
-    MAX_LEAGUE_POLICIES,
-    Iteration,
+    POOL_FOLDERS,
     League,
-    claim_folder,
+    begin_league,
     game_settings,
     holds_league,
+    league_files,
     save_league,
     tags_of,
 )
@@ -48,15 +60,14 @@ from zoo_bridge.league.oracles import (
 )
 from zoo_bridge.league.payoffs import payoff_table
 from zoo_bridge.league.solvers import Solver, find_solver, solve
-from zoo_bridge.league.table import PayoffTable, attached
+from zoo_bridge.league.table import PayoffTable, attach, attached
 from zoo_bridge.policies import RandomPolicy
 from zoo_bridge.selfplay.matches import MAX_EPISODES
-from zoo_bridge.selfplay.population import Folder, PolicySource, Population
+from zoo_bridge.selfplay.population import Folder, GameRecipe, PolicySource, Population
 from zoo_bridge.selfplay.teams import Teams, TeamsLike, plain_game
-from zoo_bridge.storage.files import as_folder, only_writer
+from zoo_bridge.storage.files import as_folder
+from zoo_bridge.storage.signature import fingerprint
 from zoo_bridge.training.executors import Executor
-from zoo_bridge.training.fingerprint import fingerprint
-from zoo_bridge.training.run import Populations
 
 
 def psro(
@@ -98,7 +109,8 @@ def psro(
         target: Stop once the exact NashConv is at most this.
         seed: Decides the training and the games.
         folder: Where each iteration is saved. A league that is there is refused by default.
-        resume: Go on with the league in `folder`, if there is one, under the same settings.
+        resume: Go on with the league in `folder`, if there is one, under the same settings. A
+            response whose file is lost is found again.
         overwrite: Replace the league in `folder`, if there is one.
         policies: For resuming, as in `Population.load`.
         meta_data: JSON to keep with the league.
@@ -141,8 +153,6 @@ def psro(
     algorithm = _PSRO(game, sides, find_solver(solver), episodes, seed, enumerable, executor)
     if resume and folder is None:
         raise InvalidArgumentError("resume=True needs the folder of the league.")
-    if resume and overwrite:
-        raise InvalidArgumentError("Give resume=True or overwrite=True, not both.")
     path = None if folder is None else as_folder(folder)
 
     def finish(league: League) -> None:
@@ -151,29 +161,36 @@ def psro(
         if progress is not None:
             progress(league)
 
-    with contextlib.nullcontext() if path is None else only_writer(path):
+    def goes_on(league: League) -> bool:
+        return len(league.history) <= iterations and not _reached(league.history[-1], target)
+
+    with contextlib.nullcontext() if path is None else held(path):
+        if path is not None:
+            require_kind(path, ["league"], resume, overwrite)
         if path is not None and not overwrite and holds_league(path):
             if not resume:
-                raise StorageError(
-                    f"{path} holds a league. Pass resume=True or overwrite=True, or use another "
-                    "folder."
-                )
+                raise already_there(path)
             league = League.load(path, policies)
             if isinstance(oracle, SB3Oracle):
                 oracle = oracle._with_defaults_of(league.settings.get("oracle_settings", {}))
                 settings["oracle_settings"] = oracle._as_json(game)
-            _check_resume(league, path, game, settings)
+            _require_same_league(league, path, game, settings)
             league.settings.update(settings)
             league.meta_data.update(meta_data or {})
+            algorithm.reopen(league, path, oracle, initial, policies)
         else:
-            started = time.monotonic()
+            if path is not None:
+                ExperimentFolder(path, "league").require_free(league_files(shared), overwrite)
+            started = CLOCK.now()
             pools = _first_pools(game, sides, shared, initial, iterations)
             table, first = algorithm.evaluate(pools, started)
             league = League.of(pools, table, [first], settings, meta_data)
             if path is not None:
-                claim_folder(league, path)
+                if kinds_in(path) and goes_on(league):  # it stays until the oracle has answered
+                    algorithm.advance(league, oracle)
+                begin_league(league, path)
             finish(league)
-        while len(league.history) <= iterations and not _reached(league.history[-1], target):
+        while goes_on(league):
             algorithm.advance(league, oracle)
             finish(league)
     return league
@@ -193,7 +210,7 @@ class _PSRO:
 
     def advance(self, league: League, oracle: Oracle) -> None:
         """Add a response to each population, and then an iteration to the history."""
-        started, number = time.monotonic(), len(league.history)
+        started, number = CLOCK.now(), len(league.history)
         meta_game = MetaGame.of(self.game, league.populations, self.teams)
         found = responses(meta_game, oracle, derived_seed(self.seed, number), self.executor)
         for side, pool in zip(found, pools_in(league.populations), strict=False):
@@ -205,20 +222,12 @@ class _PSRO:
         league.tags = tags_of(league.populations)
         league.table, iteration = self.evaluate(league.populations, started)
         before = league.history[-1]
-        league.history[-1] = dataclasses.replace(before, lower_bound=_gain(league.table, before))
+        league.history[-1] = before.model_copy(update={"lower_bound": _gain(league.table, before)})
         league.history.append(iteration)
 
     def evaluate(self, populations: Populations, started: float) -> tuple[PayoffTable, Iteration]:
         """Complete the table, and give the populations its solution."""
-        table = payoff_table(
-            self.game,
-            populations,
-            self.episodes or 1,
-            self.seed,
-            exact=self.episodes is None,
-            teams=self.teams,
-            executor=self.executor,
-        )
+        table = self._payoffs(populations)
         row, column = solve(table, self.solver)
         column = column if table.sides else row
         mixtures = []
@@ -229,8 +238,111 @@ class _PSRO:
         if self.enumerable:
             with contextlib.suppress(UnsupportedError):  # a policy without probabilities
                 exact = nash_conv(self.game, populations, teams=self.teams)
-        value, seconds = float(row @ table.mean @ column), time.monotonic() - started
-        return table, Iteration(tuple(mixtures), value, exact, None, round(seconds, 3))
+        value, seconds = float(row @ table.mean @ column), CLOCK.now() - started
+        return table, Iteration(
+            mixtures=tuple(mixtures), value=value, nash_conv=exact, seconds=round(seconds, 3)
+        )
+
+    def reopen(
+        self,
+        league: League,
+        folder: Path,
+        oracle: Oracle,
+        initial: PoolLike | None,
+        policies: PolicySource | None,
+    ) -> None:
+        """Find lost policies again, and make sure that the league's payoffs still hold.
+
+        Raises:
+            IncompatibleError: They do not. The folder is as it was.
+        """
+        try:
+            pools, mended = league.populations, False
+        except StorageError:
+            pools, mended = self._mended(league, folder, oracle, initial, policies), True
+        attachments = pools_in(pools)[0].attachments
+        stored = attached(attachments, str(folder))
+        if not mended and stored and stored.measured.get("game") == fingerprint(self.game):
+            return
+        # Another release of a library may write the same game as another program.
+        if not _agree(league.table, self._payoffs(pools)):
+            cause = (
+                "A response that was lost came out differently. Resume with the oracle that the "
+                "league had, or restore its file from a backup."
+                if mended
+                else f"{self.game.name} has other options or rules than it had. Give the league's "
+                "own game, or use another folder."
+            )
+            raise IncompatibleError(f"The payoffs of the league in {folder} do not repeat. {cause}")
+        if mended and (measured := attached(attachments, str(folder))):
+            attach(attachments, measured._replace(table=league.table))  # its history's own
+            league.populations = pools
+            save_league(league, folder, mended=True)
+
+    def _mended(
+        self,
+        league: League,
+        folder: Path,
+        oracle: Oracle,
+        initial: PoolLike | None,
+        policies: PolicySource | None,
+    ) -> Populations:
+        """New pools of the league's policies, for which lost iterations are done again."""
+        shared, table = league.settings["shared"], league.table
+        listed = [table.row_ids, table.column_ids][: 2 - shared]
+        stored = [
+            Population.load(folder / name, policies=policies, skip_damaged=True)
+            for name in POOL_FOLDERS[: len(listed)]
+        ]
+        pools = [Population(self.game, pool.side, teams=self.teams) for pool in stored]
+        mended = pools[0] if shared else dict(zip(self.teams, pools, strict=True))
+        # Each iteration has added one policy to the end of each pool.
+        first = [ids[: len(ids) - len(league.history) + 1] for ids in listed]
+        given = pools_in(_first_pools(self.game, self.teams, shared, initial, 0))
+        for pool, own, others, ids in zip(pools, stored, given, first, strict=True):
+            pool.attachments.update(own.attachments)
+            for name in ids:
+                if name not in own and name not in others:
+                    raise StorageError(
+                        f"The league in {folder} has lost {name!r}, which it began with. Restore "
+                        "that file, or give that policy again as initial=."
+                    )
+                entry = (own if name in own else others).entry(name)
+                pool.add(name, entry.policy, tags=entry.tags)
+        for number, iteration in enumerate(league.history):
+            for pool, mixture in zip(pools, iteration.mixtures, strict=True):
+                set_mixture(pool, mixture)
+            if number + 1 == len(league.history):
+                break
+            names = [ids[len(own) + number] for ids, own in zip(listed, first, strict=True)]
+            found = [own[name] for own, name in zip(stored, names, strict=True) if name in own]
+            if len(found) < len(names):
+                meta_game = MetaGame.of(self.game, mended, self.teams)
+                seed = derived_seed(self.seed, number + 1)
+                found = list(responses(meta_game, oracle, seed, self.executor).values())
+            for pool, own, name, policy in zip(pools, stored, names, found, strict=False):
+                kept = own.entry(name).policy if name in own else policy
+                pool.add(name, kept, tags={"iteration": number + 1})
+        return mended
+
+    def _payoffs(self, populations: Populations) -> PayoffTable:
+        return payoff_table(
+            self.game,
+            populations,
+            self.episodes or 1,
+            self.seed,
+            exact=self.episodes is None,
+            teams=self.teams,
+            executor=self.executor,
+        )
+
+
+def _agree(table: PayoffTable, other: PayoffTable) -> bool:
+    """Whether two tables of the same policies differ by no more than chance and rounding can."""
+    gaps = np.abs([table.mean - other.mean, table.column_mean - other.column_mean])
+    # Twice the 95% margins of both is beyond chance even among a million entries.
+    margins = 2 * np.add([table.margin, table.column_margin], [other.margin, other.column_margin])
+    return not (gaps > margins + 1e-4 * np.abs([table.mean, table.column_mean]).max()).any()
 
 
 def _gain(table: PayoffTable, before: Iteration) -> float:
@@ -271,35 +383,30 @@ def _first_pools(
     return pools[None] if shared else {side: pools[side] for side in teams}
 
 
-def _check_resume(league: League, folder: Path, game: Env, settings: dict[str, Any]) -> None:
-    """Refuse settings that would make it another league, and warn of other changes."""
-    if league.recipe is not None and league.recipe.missing:
-        league.recipe.given(game)  # refuses another game
+def _require_same_league(league: League, folder: Path, game: Env, settings: dict[str, Any]) -> None:
+    """Refuse a game or settings that would make it another league."""
+    if league.recipe is not None and (difference := league.recipe.difference(GameRecipe.of(game))):
+        raise IncompatibleError(
+            f"The league in {folder} is for {league.recipe}, and this is another game: "
+            f"{difference}. Give its own game, or use another folder."
+        )
     training = settings.get("oracle_settings", {})
     trained = league.settings.get("oracle_settings", training)  # version 1 has none
-    fixed = [(name, league.settings.get(name), settings[name]) for name in settings]
-    for name, was, now in [
-        *fixed,
-        ("algorithm", trained.get("algorithm"), training.get("algorithm")),
-    ]:
-        if was != now and name != "oracle_settings":
-            raise IncompatibleError(
-                f"The league in {folder} has {name}={was!r}, not {now!r}. "
-                "Resume it with its own settings, or use another folder."
-            )
+    was, now = (
+        {**one, "oracle_settings": None, "algorithm": oracle.get("algorithm")}
+        for one, oracle in [(league.settings, trained), (settings, training)]
+    )
+    if difference := first_difference(was, now):
+        raise IncompatibleError(
+            f"The league in {folder} has {difference}. Resume it with its own settings, or use "
+            "another folder."
+        )
     changes = [
         f"{name}={training.get(name)!r} in place of {trained.get(name)!r}"
         for name in {**trained, **training}
         if trained.get(name) != training.get(name)
     ]
-    if changes:
+    if changes:  # its payoffs and mixtures hold for any policies, however those were found
         warnings.warn(
             f"From here on, responses are trained with {', '.join(changes)}.", stacklevel=3
-        )
-    stored = attached(pools_in(league.populations)[0].attachments, str(folder))
-    if stored and stored.measured.get("game") != fingerprint(game):
-        warnings.warn(
-            f"{game.name} is not the program that the league in {folder} was played on: its "
-            "options, its wrappers or a library differ. All payoffs are measured anew.",
-            stacklevel=3,
         )

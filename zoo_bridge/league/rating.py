@@ -30,7 +30,8 @@ def ratings(
         The rows' ratings `[rows]` and the columns' `[columns]`.
 
     Raises:
-        InvalidArgumentError: A win rate is not from 0 to 1, or the shapes differ.
+        InvalidArgumentError: A win rate is not from 0 to 1, the shapes differ, or the table is
+            of partners.
 
     Examples:
         >>> rows, _ = ratings([[0.5, 0.76], [0.24, 0.5]])
@@ -39,6 +40,11 @@ def ratings(
     """
     if isinstance(scores, PayoffTable):
         table, shared = scores, scores.sides is None
+        if table.cooperative:
+            raise InvalidArgumentError(
+                "The sides of this table are partners, so neither wins and there are no ratings. "
+                "Compare the returns in its `mean` instead."
+            )
         scores = checked_table(table.score, "scores")
         counts = table.count if counts is None and not table.exact else counts
     else:

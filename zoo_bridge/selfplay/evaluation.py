@@ -112,6 +112,10 @@ class Evaluation:
     def by_opponent(self) -> dict[str | tuple[str, ...], "Evaluation"]:
         return self._split(self.opponent_ids)
 
+    def first(self, episodes: int) -> "Evaluation":
+        """The results of only so many episodes."""
+        return _mapped(lambda column: column[:episodes], self)
+
     def __repr__(self) -> str:
         low, high = self.return_interval
         text = f"return {self.mean_return:.3f} ({low:.3f} to {high:.3f})"
@@ -164,6 +168,7 @@ def evaluate(
     outcome: OutcomeRule = compare_returns,
     confidence: float = 0.95,
     max_steps: int = 100_000,
+    batch_size: int | None = None,
 ) -> Evaluation:
     """Play `episodes` whole games on the device. Every game that is started counts.
 
@@ -181,6 +186,8 @@ def evaluate(
         teams: As for `OpponentWrapper`, and so are `policies` and `outcome`.
         confidence: The coverage of the intervals.
         max_steps: A longer game is an error.
+        batch_size: The games that run at once. Calls with the same one share compiled code,
+            whatever their `episodes`. Default: all, up to 1024.
 
     Returns:
         The returns, outcomes and lengths, each `[episodes]`, with their means and intervals.
@@ -216,7 +223,14 @@ def evaluate(
     checked_rule(outcome, len(teams))
     subjects = {_EVALUATED: _EVALUATED, "opponent": "the opponent"}
     played = play_matches(
-        game, lineups, pairings, seed=seed, teams=teams, max_steps=max_steps, subjects=subjects
+        game,
+        lineups,
+        pairings,
+        seed=seed,
+        teams=teams,
+        max_steps=max_steps,
+        subjects=subjects,
+        batch_size=batch_size,
     )
 
     def own(by_side: np.ndarray) -> np.ndarray:

@@ -68,6 +68,7 @@ def play_matches(
     teams: TeamsLike | None = None,
     max_steps: int = 100_000,
     subjects: Mapping[str, str] | None = None,
+    batch_size: int | None = None,
 ) -> Matches:
     """Play one whole episode for each row of `pairings`.
 
@@ -80,6 +81,7 @@ def play_matches(
         max_steps: A game that lasts longer is an error, never a shortened result. So is one
             that pays NaN or infinity.
         subjects: By id, what errors call a policy, where that is not "the policy 'id'".
+        batch_size: As in `evaluate`.
     """
     require_bare(game, "Pass the game without OpponentWrapper")
     game = game.plain().refreshed()
@@ -104,6 +106,7 @@ def play_matches(
     limit = np.int32(whole_number("max_steps", max_steps, maximum=2**31 - 1))
     play, parts = _compiled(jax.tree.structure((game, stacks)), members), []
     size = min(_BATCH_SIZE if is_pure(game) else _PYTHON_BATCH_SIZE, doubled_until(1, len(players)))
+    size = size if batch_size is None else whole_number("batch_size", batch_size, 1, MAX_EPISODES)
     with contextlib.closing(session_of(game)) as session:
         for start in range(0, len(players), size):
             rows = start + np.arange(size)

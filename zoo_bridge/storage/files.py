@@ -23,6 +23,15 @@ def as_folder(folder: object) -> Path:
     return Path(folder).expanduser()
 
 
+def require_no_link(path: Path) -> None:
+    """Refuse to write through a link, which a folder from somebody else may hold."""
+    if path.is_symlink():
+        raise StorageError(
+            f"{path} is a link, and writing there would change what it points to. Put a copy in "
+            "its place, or use another folder."
+        )
+
+
 def read_limited(path: Path, limit: int) -> bytes:
     """The bytes of a regular file that has at most `limit` of them."""
     try:

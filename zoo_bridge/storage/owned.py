@@ -11,9 +11,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from zoo_bridge.core.errors import StorageError
 from zoo_bridge.storage.documents import Format
-from zoo_bridge.storage.files import reporting, write_atomically
+from zoo_bridge.storage.files import reporting, require_no_link, write_atomically
 from zoo_bridge.storage.records import Record
 
 
@@ -61,22 +60,19 @@ class OwnedFiles:
 
     def adopt(self, names: Iterable[str]) -> None:
         """Take these files for ours, as they are now."""
-        for name in self._present(names):
+        for name in self.present(names):
             if checksum := _checksum(self.folder / name):
                 self.own[name] = checksum
 
     def foreign(self, names: Iterable[str]) -> list[Path]:
         """Those of these files that are there, and that somebody else has written or changed."""
-        return [self.folder / name for name in self._present(names) if not self._is_ours(name)]
+        return [self.folder / name for name in self.present(names) if not self._is_ours(name)]
 
     def require_no_links(self, names: Iterable[str]) -> None:
         """Refuse names that lead out of the folder, through a link to another one."""
         for name in names:
             if link := self._link_above(name):
-                raise StorageError(
-                    f"{link} is a link, and writing there would change what it points to. Put a "
-                    "copy in its place, or use another folder."
-                )
+                require_no_link(link)
 
     def write(self, name: str, data: bytes) -> None:
         """Replace a file in one move. One that is not ours is first kept under another name."""
@@ -101,12 +97,12 @@ class OwnedFiles:
         with reporting(self.folder):
             for name in names:
                 (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-        before = {name: self._stamp(name) for name in self._present(names)}
+        before = {name: self._stamp(name) for name in self.present(names)}
         self.save_list(names)
         try:
             yield
         finally:
-            after = self._present(names)
+            after = self.present(names)
             self.adopt(name for name in after if self._stamp(name) != before.get(name))
             for name in before.keys() - after:
                 self.own.pop(name, None)
@@ -117,7 +113,7 @@ class OwnedFiles:
 
         By default that is all of them, and the list too.
         """
-        listed = list(self.own) if names is None else self._present(names)
+        listed = list(self.own) if names is None else self.present(names)
         with reporting(self.folder):
             for name in filter(self._is_ours, listed):
                 (self.folder / name).unlink()
@@ -133,7 +129,8 @@ class OwnedFiles:
         """Write the list, with the files that are about to change."""
         _FORMAT.write(self._list, {"files": self.own, "writing": list(writing)})
 
-    def _present(self, names: Iterable[str]) -> list[str]:
+    def present(self, names: Iterable[str]) -> list[str]:
+        """The files of these names that are there, whoever wrote them."""
         found = []
         for name in map(PurePosixPath, names):
             if "*" in name.name:

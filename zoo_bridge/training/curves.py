@@ -1,40 +1,39 @@
-"""A run's learning curves as CSV and for TensorBoard. Importing this needs the extra `sb3`."""
+"""A run's learning curves, as CSV and for TensorBoard.
 
-from urllib.parse import quote
+`run.json` is the record, and these files are written anew from it whenever a run goes on, since
+after a crash they may not agree with its last checkpoint.
+"""
 
-from stable_baselines3.common import logger
+import io
+import time
 
-from zoo_bridge.training.run import CURVES, Checkpoint, Run
+from zoo_bridge.experiments import Checkpoint, Run
+from zoo_bridge.experiments.folder import ExperimentFolder
+from zoo_bridge.storage.files import reporting, write_atomically
+from zoo_bridge.storage.tables import csv_bytes, printable
+
+TABLE, EVENTS = "curves/progress.csv", "curves/events.out.tfevents.*"
 
 
 class Curves:
-    """Writes a row for each checkpoint of a run, through SB3's logger.
+    """Writes a row for each checkpoint of a run."""
 
-    `run.json` is the record, and these files are written anew from it whenever a run goes on. SB3's
-    CSV writer cannot append, and after a crash the files may not agree with the last checkpoint.
-    """
-
-    def __init__(self, run: Run) -> None:
-        self._run, self._written = run, 0
-        folder = run.folder / CURVES
-        for events in folder.glob("events.out.tfevents.*"):
-            events.unlink()
-        names = ["csv"] if logger.SummaryWriter is None else ["csv", "tensorboard"]
-        formats = [logger.make_output_format(name, str(folder)) for name in names]
-        self._logger = logger.Logger(str(folder), formats)
-        self.update()
+    def __init__(self, run: Run, folder: ExperimentFolder) -> None:
+        self._run, self._folder, self._written = run, folder, 0
+        self._events = run.folder / EVENTS.replace("*", f"{time.time():.6f}")
 
     def update(self) -> None:
-        """Write the checkpoints that are new."""
-        for checkpoint in self._run.history[self._written :]:
-            for name, value in _row(checkpoint, self._run.sides).items():
-                # SB3 writes the header as it is, so a comma in a name would shift the columns.
-                self._logger.record(quote(name, errors="backslashreplace"), value)
-            self._logger.dump(checkpoint.steps)
-        self._written = len(self._run.history)
-
-    def close(self) -> None:
-        self._logger.close()
+        """Bring the files up to date. The caller is `writing` them."""
+        rows = [_row(checkpoint, self._run.sides) for checkpoint in self._run.history]
+        names = list(dict.fromkeys(name for row in rows for name in row))
+        self._folder.set_aside(TABLE)
+        table = csv_bytes(names, ([row.get(name) for name in names] for row in rows))
+        write_atomically(self._run.folder / TABLE, table)
+        if events := _events(rows[self._written :]):
+            # TensorBoard keeps the file open, so it is appended to and not replaced.
+            with reporting(self._run.folder), self._events.open("ab") as file:
+                file.write(events)
+        self._written = len(rows)
 
 
 def _row(checkpoint: Checkpoint, sides: list[str | None]) -> dict[str, float]:
@@ -47,9 +46,25 @@ def _row(checkpoint: Checkpoint, sides: list[str | None]) -> dict[str, float]:
         if checkpoint.scores:
             score = checkpoint.scores[index]
             values |= {"eval/mean_reward": score.mean_return, "eval/episodes": score.episodes}
-            for rate in ("win_rate", "draw_rate", "loss_rate"):
-                values[f"eval/{rate}"] = getattr(score, rate)
+            for name in ("win_rate", "draw_rate", "loss_rate", "rating"):
+                values[f"eval/{name}"] = getattr(score, name)
             values |= {f"game/{name}": mean for name, mean in score.metrics.items()}
         end = f"/{side}" if len(sides) > 1 else ""
         row |= {name + end: value for name, value in values.items() if value is not None}
     return row
+
+
+def _events(rows: list[dict[str, float]]) -> bytes:
+    """The rows in TensorBoard's format, or nothing if that is not installed."""
+    try:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+    except ImportError:
+        return b""
+    writer = RecordWriter(file := io.BytesIO())
+    for row in rows:
+        event = Event(wall_time=time.time(), step=row["time/game_steps"])
+        for name, value in row.items():
+            event.summary.value.add(tag=printable(name), simple_value=value)
+        writer.write(event.SerializeToString())
+    return file.getvalue()

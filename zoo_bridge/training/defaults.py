@@ -7,8 +7,8 @@ from gymnasium import Space
 
 from zoo_bridge.core import Env
 from zoo_bridge.core.spaces import space_leaves
+from zoo_bridge.experiments.settings import Settings
 from zoo_bridge.training.games import has_grids, is_board_game, offers_shaping, sides_alike
-from zoo_bridge.training.settings import Settings
 
 
 def default_settings(game: Env, network: str | None = None) -> Settings:
@@ -53,7 +53,7 @@ def default_settings(game: Env, network: str | None = None) -> Settings:
             ppo |= {"learning_rate": 1e-3, "net_arch": [256, 256, 256]}
     if offers_shaping(game):
         chosen["shaping"] = 0.6
-    return Settings(seed=0, shared=sides_alike(game), ppo=ppo, ignore_inactive=team > 1, **chosen)
+    return Settings(shared=sides_alike(game), ppo=ppo, ignore_inactive=team > 1, **chosen)
 
 
 def _default_critic(game: Env) -> str:

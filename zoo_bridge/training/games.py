@@ -1,16 +1,16 @@
 """What kind of game a learner faces, and the wrappers that make it learnable."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
-
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box
 
 from zoo_bridge.core import Env, Wrapper
 from zoo_bridge.core.env import alike
-from zoo_bridge.core.errors import InvalidArgumentError, unknown_id
+from zoo_bridge.core.errors import IncompatibleError
 from zoo_bridge.core.spaces import bounds, space_leaves
+from zoo_bridge.experiments.lineup import partner_teams
+from zoo_bridge.experiments.settings import LearnerSettings, Settings
+from zoo_bridge.policies.sb3.training import critic_state_space
 from zoo_bridge.selfplay.population import GameRecipe
 from zoo_bridge.selfplay.teams import Teams, first_shapes, require_bare
 from zoo_bridge.wrappers import NormalizeVecReward, RunningNormalizeObservation
@@ -43,18 +43,11 @@ def offers_shaping(game: Env) -> bool:
     return "shaped_reward" in first_shapes(game)[1].agent_info
 
 
-def recipe_for_learning(
-    game: object, options: Mapping[str, Any], network: str | None = None
-) -> GameRecipe:
-    """The game with the wrappers that let a team share parameters. Opponents see these too."""
-    return learnable_recipes(game, options, network)[-1]
+def learnable_recipes(bare: GameRecipe, network: str | None = None) -> list[GameRecipe]:
+    """The forms in which a game can be learned: as it is given, if it can, and last the default.
 
-
-def learnable_recipes(
-    game: object, options: Mapping[str, Any], network: str | None = None
-) -> list[GameRecipe]:
-    """The forms in which a game can be learned: as it is given, if it can, and last the default."""
-    bare = GameRecipe.for_game(game, options)
+    Their wrappers let a team share parameters, and opponents see them too.
+    """
     env = bare.env
     require_bare(env, "Pass the game without OpponentWrapper")
     if not all(alike(env, agents) for agents in env.teams.values()):
@@ -64,22 +57,22 @@ def learnable_recipes(
     return [bare, bare.wrapped(["FlattenObservation"])]
 
 
-def partner_teams(agents: Sequence[str], side: str | None) -> Teams:
-    """One team split into sides: the agents that `side` lists, and each other agent by itself.
+def require_fit(game: Env, settings: LearnerSettings) -> None:
+    """Refuse a critic or a network that the game has no input for."""
+    if settings.critic == "global":
+        critic_state_space(game)
+    if settings.network == "cnn" and not has_grids(game):
+        raise IncompatibleError(
+            f"The network 'cnn' takes boards and grids, and {game.name} shows "
+            f"{game.observation_space(game.agents[0])}. Use the network 'mlp'."
+        )
 
-    Examples:
-        >>> partner_teams(["a", "b", "c"], "a,c")
-        {'a,c': ('a', 'c'), 'b': ('b',)}
-    """
-    if side is None or side in agents:
-        return {agent: (agent,) for agent in agents}
-    listed = [name.strip() for name in side.split(",")]
-    for name in set(listed).difference(agents):
-        raise unknown_id("agent", name, agents)
-    others = {agent: (agent,) for agent in agents if agent not in listed}
-    if not others:
-        raise InvalidArgumentError(f"The side {side!r} leaves no agent to a partner. Name fewer.")
-    return {side: tuple(agent for agent in agents if agent in listed), **others}
+
+def teams_in_training(game: Env, settings: Settings) -> Teams:
+    """The game's own sides, or its one team as learners and partners."""
+    if settings.against is None or len(game.teams) > 1:
+        return game.teams
+    return partner_teams(game.agents, settings.side)
 
 
 def for_training(

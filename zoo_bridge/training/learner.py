@@ -5,6 +5,7 @@ import io
 import os
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
+from numbers import Real
 from typing import Any, cast
 
 import jax
@@ -12,32 +13,44 @@ import numpy as np
 import torch
 from gymnasium.spaces import Dict
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback
 from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.type_aliases import MaybeCallback
 
 from zoo_bridge.adapters.sb3 import SB3Adapter
 from zoo_bridge.api import to_sb3
 from zoo_bridge.core import Env
-from zoo_bridge.core.errors import StorageError
+from zoo_bridge.core.errors import InvalidArgumentError, StorageError, ZooBridgeError
 from zoo_bridge.core.memory import require_memory
 from zoo_bridge.core.seeds import derived_seed
 from zoo_bridge.core.spaces import placeholder
+from zoo_bridge.experiments import Pools, Run
+from zoo_bridge.experiments.folder import ExperimentFolder
+from zoo_bridge.experiments.lineup import opponents_of
+from zoo_bridge.experiments.settings import LearnerSettings, PolicyArguments, Settings
 from zoo_bridge.fused import FusedMaskablePPO, FusedPPO, FusedRecurrentPPO, GridCNN
 from zoo_bridge.fused.algorithms import rollout_bytes
+from zoo_bridge.fused.collecting import reads_locals
+from zoo_bridge.policies import from_sb3
+from zoo_bridge.policies.sb3.archive import open_archive
 from zoo_bridge.selfplay import OpponentWrapper
 from zoo_bridge.selfplay.callback import SelfPlayCallback
+from zoo_bridge.selfplay.population.storage import MANIFEST, read_manifest
 from zoo_bridge.selfplay.snapshots import LATEST
 from zoo_bridge.selfplay.teams import first_shapes
 from zoo_bridge.storage.files import write_atomically
-from zoo_bridge.training.games import for_training, is_board_game, with_shaping_weight
-from zoo_bridge.training.run import Pools, Run, model_file, pool_folder, statistics_file
-from zoo_bridge.training.settings import LearnerSettings, Settings
-from zoo_bridge.training.sources import opponents_of
+from zoo_bridge.training.games import (
+    for_training,
+    is_board_game,
+    teams_in_training,
+    with_shaping_weight,
+)
+from zoo_bridge.training.scores import snapshot_id
 from zoo_bridge.training.warm_start import WarmStart
 from zoo_bridge.wrappers import load_statistics, save_statistics
 
 COMPILED_PPOS = (FusedPPO, FusedMaskablePPO, FusedRecurrentPPO)
-_REMEDY = "Restore the file, or start a new run."
+_RETURNS_AVERAGED = 1000
 
 
 class Learner:
@@ -65,15 +78,30 @@ class Learner:
         algorithm = algorithm or default_algorithm(game, settings)
         prefix = "MultiInput" if isinstance(venv.observation_space, Dict) else "Mlp"
         policy = next(name for name in algorithm.policy_aliases if name.startswith(prefix))
-        arguments: dict[str, Any] = {"policy": policy, "device": "cpu", **settings.ppo}
-        network = _policy_kwargs(game, settings, arguments.pop("net_arch", None))
+        ppo = {k: v for k, v in settings.ppo.items() if k not in PolicyArguments.model_fields}
+        arguments: dict[str, Any] = {"policy": policy, "device": "cpu", **ppo}
         if "batch_size" in arguments:
             samples = options.get("n_steps", arguments["n_steps"]) * venv.num_envs
             arguments["batch_size"] = min(arguments["batch_size"], samples)
         if issubclass(algorithm, COMPILED_PPOS):
             arguments |= {"critic": settings.critic, "ignore_inactive": settings.ignore_inactive}
-        arguments |= {**options, "policy_kwargs": network | (options.get("policy_kwargs") or {})}
-        self.model = algorithm(env=venv, seed=seed, **arguments)
+            arguments.setdefault("stats_window_size", _RETURNS_AVERAGED)
+        network = _policy_kwargs(game, settings) | (options.get("policy_kwargs") or {})
+        arguments |= {**options, "policy_kwargs": network}
+        try:
+            self.model = algorithm(env=venv, seed=seed, **arguments)
+        except ZooBridgeError:
+            raise
+        except (
+            AssertionError,
+            NotImplementedError,
+            TypeError,
+            ValueError,
+        ) as error:
+            raise InvalidArgumentError(
+                f"{algorithm.__name__.removeprefix('Fused')} refuses its settings for {game.name}: "
+                f"{str(error).rstrip('.')}. Change that setting, or leave it out."
+            ) from error
 
     def learn(
         self,
@@ -86,6 +114,46 @@ class Learner:
         if self.settings.shaping:
             callbacks = [*callbacks, ShapingSchedule(progress, self.settings.shaping)]
         self.model.learn(timesteps, list(callbacks), **options)
+
+
+class WholeRunCallback(CallbackList):
+    """The user's callbacks, for which all the stretches of a run are one training.
+
+    Attributes:
+        has_stopped: Whether one of them has returned False.
+        total_timesteps: What they are told at the start that the model has yet to learn.
+    """
+
+    def __init__(self, given: MaybeCallback) -> None:
+        listed = list(given) if isinstance(given, list | tuple) else [given] if given else []
+        for one in listed:
+            if isinstance(one, type) or not (isinstance(one, BaseCallback) or callable(one)):
+                raise InvalidArgumentError(
+                    f"callback takes an SB3 callback, a function or a list of those, not {one!r}."
+                )
+        super().__init__(
+            [one if isinstance(one, BaseCallback) else ConvertCallback(one) for one in listed]
+        )
+        self._reads_locals = any(map(reads_locals, self.callbacks))
+        self.has_stopped = self._has_started = False
+        self.total_timesteps = 0
+
+    def _on_training_start(self) -> None:
+        if not self._has_started:
+            self._has_started = True
+            self.locals = {**self.locals, "total_timesteps": self.total_timesteps}
+            super()._on_training_start()
+
+    def _on_step(self) -> bool:
+        self.has_stopped = not super()._on_step()
+        return not self.has_stopped
+
+    def _on_training_end(self) -> None:
+        pass
+
+    def end(self) -> None:
+        if self._has_started:
+            super()._on_training_end()
 
 
 class RunLearner(Learner):
@@ -104,15 +172,13 @@ class RunLearner(Learner):
     def __init__(
         self, run: Run, index: int, pools: Pools, opponents: Pools, start: WarmStart | None
     ) -> None:
+        self._run, self._index = run, index
         self.side, self.pool = list(pools.items())[index]
-        self._model_file = model_file(run, index)
-        self._statistics_file = statistics_file(run, index)
-        self._pool_folder = pool_folder(run, index)
         self._callbacks: list[BaseCallback] = []
         env, settings = run.game, run.settings
         if opponents:
-            met = opponents_of(self.side, opponents)
-            env = OpponentWrapper(env, met, learner=self.side, teams=settings.teams(env))
+            met, teams = opponents_of(self.side, opponents), teams_in_training(env, settings)
+            env = OpponentWrapper(env, met, learner=self.side, teams=teams)
         elif len(env.teams) > 1:
             others = {side: pool for side, pool in pools.items() if side != self.side}
             env = OpponentWrapper(env, others or self.pool, learner=self.side)
@@ -129,96 +195,138 @@ class RunLearner(Learner):
         # Copy `i` gets `seed + i`, so seeds 0 and 1 would share their games if they were not
         # hashed. And a resumed run must not play the games of its beginning again.
         seed = derived_seed(settings.seed, index, len(run.history))
-        venv = to_sb3(stack, settings.copies)
-        super().__init__(run.game, venv, settings, seed, options={"stats_window_size": 1000})
+        super().__init__(run.game, to_sb3(stack, settings.copies), settings, seed)
         self.model.set_logger(Logger(None, []))
+        self._annealed = self._schedules()
         if run.history:
-            self._restore(run.steps // len(pools))
+            self._restore()
+            self.model.num_timesteps = run.steps // len(pools) * self._agents
         elif start is not None:
-            start.load_into(self.model, venv)
-        lost = bool(run.history) and LATEST not in self.pool
-        self._publish()
-        if lost:
-            self.pool.save(self._pool_folder)
+            start.load_into(self.model, self.venv)
+        if snapshot_id(run.steps) in self.pool.lost:
+            self.snapshot(run.steps)
+        else:
+            self.pool.add(LATEST, self.model, pinned=True, replace=True)
 
     def advance(
-        self, done: int, steps: int, target: int, remaining: float, go_on: Callable[[int], bool]
-    ) -> tuple[int, float | None]:
+        self,
+        done: int,
+        rollouts: int,
+        remaining: float,
+        go_on: Callable[[int], bool],
+        callback: WholeRunCallback,
+    ) -> int:
         """Train for one stretch.
 
         Args:
             done: The run's game steps so far.
-            steps: How many more.
-            target: The steps at which the run ends.
-            remaining: The share of the run that is left. The learning rate and the entropy bonus
-                are annealed over its second half.
-            go_on: Is given the run's steps after each step, and may stop the training.
+            rollouts: How many to play and learn from.
+            remaining: The share of the run that is left, for `_anneal`.
+            go_on: Is given the run's steps after each step. After a False, no rollout is begun.
+            callback: The user's.
 
         Returns:
-            The run's steps, and the mean return of the last episodes if any ended.
+            The rollouts that it has learned from.
         """
-        model, fade = self.model, min(1, 2 * remaining)
-        model.learning_rate = fade * self.settings.ppo["learning_rate"]
-        model.ent_coef = fade * self.settings.ppo["ent_coef"]
-        model._setup_lr_schedule()
+        model, run = self.model, self._run
+        self._anneal(remaining)
         model.ep_info_buffer = None
         model.logger.name_to_value.clear()
-        start = model.num_timesteps
+        start, size = model.num_timesteps, run.settings.rollout * self._agents
 
         def count() -> int:
             return done + (model.num_timesteps - start) // self._agents
 
-        self.learn(
-            steps * self._agents,
-            lambda: count() / target,
-            [*self._callbacks, _StopUnless(lambda: go_on(count()))],
-            log_interval=None,
-            reset_num_timesteps=False,
-        )
-        episodes = cast(Sequence[dict[str, float]], model.ep_info_buffer)
-        return count(), float(np.mean([one["r"] for one in episodes])) if episodes else None
+        stretch = _Stretch(lambda: go_on(count()))
+        callback.total_timesteps = run.target // len(run.sides) * self._agents
+        callbacks = [stretch, *self._callbacks, callback]
+        try:
+            options = {"log_interval": None, "reset_num_timesteps": False}
+            self.learn(rollouts * size, lambda: count() / run.target, callbacks, **options)
+        except _StopError:
+            for one in self._callbacks:
+                one.on_training_end()
+        model.num_timesteps = start + stretch.rollouts * size
+        return stretch.rollouts
+
+    def mean_return(self) -> float | None:
+        """Of the stretch's last training episodes, if any ended."""
+        episodes = cast(Sequence[dict[str, float]], self.model.ep_info_buffer)
+        return float(np.mean([one["r"] for one in episodes])) if episodes else None
 
     def logs(self) -> dict[str, float]:
-        """SB3's figures of the last update. Its count of updates starts anew at a resume."""
+        """SB3's figures of the last update, and the numbers that a user's callback has recorded."""
+        # The first starts anew at a resume, and the others are not on the run's own scale.
+        left_out = ("train/n_updates", "selfplay/")
         return {
             name: float(value)
             for name, value in self.model.logger.name_to_value.items()
-            if name.startswith("train/") and name != "train/n_updates" and np.isfinite(value)
+            if not name.startswith(left_out) and isinstance(value, Real) and np.isfinite(value)
         }
 
     def snapshot(self, steps: int) -> None:
         """Put the model into its pool as it is after so many steps of the run."""
-        self.pool.add(f"step_{steps}", self.model, replace=True, tags={"steps": steps})
-        self._publish()
+        policy = from_sb3(self.model)
+        self.pool.add(snapshot_id(steps), policy, replace=True, tags={"steps": steps})
+        self.pool.add(LATEST, policy, pinned=True, replace=True)
 
-    def save(self) -> None:
-        """Write the pool, the model and the running statistics into the run's folder."""
-        self.pool.save(self._pool_folder)
-        model = io.BytesIO()
-        self.model.save(model, exclude=["_last_obs", "ep_info_buffer"])
-        write_atomically(self._model_file, model.getvalue())
-        save_statistics(self.venv.get_statistics(), self._statistics_file)
+    def save(self, folder: ExperimentFolder, model: bool) -> None:
+        """Write the pool and, if asked to, the model, while the caller is `writing` them."""
+        model_name, statistics_name = learner_files(self._index)
+        path = folder.folder / f"pool_{self._index}"
+        stored = read_manifest(path).recipe if os.path.lexists(path / MANIFEST) else None
+        self.pool.save(path, overwrite=stored not in (None, self.pool.recipe))
+        if model:
+            self.model.save(content := io.BytesIO(), exclude=["_last_obs", "ep_info_buffer"])
+            folder.set_aside(model_name)
+            write_atomically(folder.folder / model_name, content.getvalue())
+        if model or not folder.present([statistics_name]):
+            folder.set_aside(statistics_name)
+            save_statistics(self.venv.get_statistics(), folder.folder / statistics_name)
 
     def close(self) -> None:
         self.venv.close()
 
-    def _publish(self) -> None:
-        self.pool.add(LATEST, self.model, pinned=True, replace=True)
+    def _schedules(self) -> tuple[tuple[object, object], float]:
+        return (self.model.learning_rate, self.model.lr_schedule), self.model.ent_coef
 
-    def _restore(self, steps: int) -> None:
+    def _anneal(self, remaining: float) -> None:
+        """The rate and the entropy bonus fade over the second half, unless a callback sets them."""
+        model, fade, ppo = self.model, min(1, 2 * remaining), self.settings.ppo
+        rate, entropy = self._annealed
+        if self._schedules()[0] == rate:
+            model.learning_rate = fade * ppo["learning_rate"]
+            model._setup_lr_schedule()
+            rate = self._schedules()[0]
+        if model.ent_coef == entropy:
+            model.ent_coef = entropy = fade * ppo["ent_coef"]
+        self._annealed = rate, entropy
+
+    def _restore(self) -> None:
+        model_file, statistics_file = (self._run.folder / one for one in learner_files(self._index))
+        remedy = (
+            "Restore the file, or start a new run from this one's policy, with --init "
+            f"{self._run.folder / f'pool_{self._index}'}:{LATEST}."
+        )
         try:
             # Unlike `load`, this reads the tensors only and runs no pickle.
-            self.model.set_parameters(os.fspath(self._model_file), device="cpu")
+            self.model.set_parameters(os.fspath(model_file), device="cpu")
         except Exception as error:  # zipfile and torch raise a dozen kinds for a damaged file
             raise StorageError(
-                f"{self._model_file} is not this run's model ({type(error).__name__}: "
-                f"{str(error)[:200]}). {_REMEDY}"
+                f"{model_file} is not this run's model ({type(error).__name__}: "
+                f"{str(error)[:200]}). {remedy}"
             ) from error
         try:
-            self.venv.set_statistics(load_statistics(self._statistics_file))
+            inputs = open_archive(model_file).inputs  # which models of earlier releases lack
+            statistics = inputs.record.statistics if inputs else load_statistics(statistics_file)
         except StorageError as error:
-            raise StorageError(f"{str(error).rstrip('.')}. {_REMEDY}") from error
-        self.model.num_timesteps = steps * self._agents
+            raise StorageError(f"{str(error).rstrip('.')}. {remedy}") from error
+        self.venv.set_statistics(statistics)
+
+
+def learner_files(index: int) -> tuple[str, str]:
+    """The names of a learner's model and of its running statistics, in its run's folder."""
+    return f"model_{index}.zip", f"statistics_{index}.safetensors"
 
 
 def default_algorithm(game: Env, settings: LearnerSettings) -> type[BaseAlgorithm]:
@@ -234,12 +342,12 @@ def require_room(game: Env, settings: Settings) -> None:
         space, samples = game.observation_space(agents[0]), settings.rollout * len(agents)
         require_memory("copies times n_steps", settings.rollout, rollout_bytes(space, samples))
         inputs = sum(leaf.size for leaf in jax.tree.leaves(placeholder(space)))
-        widths = [inputs, *settings.ppo["net_arch"]]
-        weights = 2 * sum(left * right for left, right in pairwise(widths))  # actor and critic
+        actor, critic = ([inputs, *_widths(settings, part)] for part in ("pi", "vf"))
+        weights = sum(left * right for left, right in (*pairwise(actor), *pairwise(critic)))
         # In float32, each with its gradient and Adam's two moments.
         require_memory("The number of weights in net_arch", weights, 16 * weights)
         batch = min(settings.ppo["batch_size"], samples)
-        require_memory("batch_size", batch, 8 * batch * sum(widths))
+        require_memory("batch_size", batch, 4 * batch * sum(actor + critic))
 
 
 @contextlib.contextmanager
@@ -253,22 +361,27 @@ def torch_threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def _policy_kwargs(
-    game: Env, settings: LearnerSettings, widths: list[int] | None
-) -> dict[str, Any]:
-    """Without `widths`, the hidden layers are SB3's own."""
-    options: dict[str, Any] = {}
-    if widths is not None:
-        options |= {"net_arch": list(widths), "activation_fn": torch.nn.ReLU}
+def _widths(settings: LearnerSettings, part: str) -> list[int]:
+    """The hidden layers of the actor, "pi", or of the critic, "vf"."""
+    widths = settings.ppo.get("net_arch", [])
+    return widths[part] if isinstance(widths, dict) else widths
+
+
+def _policy_kwargs(game: Env, settings: LearnerSettings) -> dict[str, Any]:
+    """Without a `net_arch`, the hidden layers are SB3's own."""
+    options = {k: v for k, v in settings.ppo.items() if k in PolicyArguments.model_fields}
+    if "net_arch" in options:
+        options.setdefault("activation_fn", "ReLU")
     if settings.network == "cnn":
         options["features_extractor_class"] = GridCNN
         if is_board_game(game):  # a filter then spans a whole line of stones
-            options["features_extractor_kwargs"] = {"channels": [32], "kernel_size": 4}
+            given = options.get("features_extractor_kwargs", {})
+            options["features_extractor_kwargs"] = {"channels": [32], "kernel_size": 4} | given
     if settings.memory == "lstm":
-        options["lstm_hidden_size"] = (widths or [64])[0]
-    options |= settings.policy_kwargs
-    if name := settings.policy_kwargs.get("activation_fn"):
-        options["activation_fn"] = getattr(torch.nn, name)
+        options.setdefault("lstm_hidden_size", (_widths(settings, "pi") or [64])[0])
+    for name, module in [("activation_fn", torch.nn), ("optimizer_class", torch.optim)]:
+        if name in options:
+            options[name] = getattr(module, options[name])
     return options
 
 
@@ -295,12 +408,26 @@ class ShapingSchedule(BaseCallback):
         return True
 
 
-class _StopUnless(BaseCallback):
+class _StopError(Exception):
+    """Leaves `learn` between two rollouts, where SB3's callbacks have no way to."""
+
+
+class _Stretch(BaseCallback):
+    """Counts the rollouts, and begins no further one once `go_on` has given False."""
+
     _reads_locals = False
 
     def __init__(self, go_on: Callable[[], bool]) -> None:
         super().__init__()
-        self._go_on = go_on
+        self._go_on, self._stopping, self.rollouts = go_on, False, 0
+
+    def _on_rollout_start(self) -> None:
+        if self._stopping:
+            raise _StopError
 
     def _on_step(self) -> bool:
-        return self._go_on()
+        self._stopping = not self._go_on()
+        return True
+
+    def _on_rollout_end(self) -> None:
+        self.rollouts += 1

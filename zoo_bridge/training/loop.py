@@ -2,40 +2,37 @@
 
 import contextlib
 import dataclasses
-import functools
 import os
-import time
+import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from pathlib import Path
 
-from zoo_bridge.core.seeds import derived_seed
+from stable_baselines3.common.type_aliases import MaybeCallback
+
+from zoo_bridge._clock import CLOCK
+from zoo_bridge.experiments import RANDOM, Checkpoint, Pools, Run
+from zoo_bridge.experiments.config import run_config, write_config
+from zoo_bridge.experiments.folder import RECORDS, ExperimentFolder, is_whole_pool, pool_files
 from zoo_bridge.policies import RandomPolicy
 from zoo_bridge.selfplay.population import Population
-from zoo_bridge.selfplay.population.storage import MANIFEST
+from zoo_bridge.selfplay.population.storage import MANIFEST, read_manifest
 from zoo_bridge.selfplay.snapshots import LATEST
-from zoo_bridge.training.curves import Curves
-from zoo_bridge.training.learner import RunLearner, torch_threads
-from zoo_bridge.training.reward_structure import has_winners
-from zoo_bridge.training.run import (
-    Checkpoint,
-    Pools,
-    Run,
-    claim_folder,
-    load_pool,
-    pool_folder,
-    write_run,
-)
-from zoo_bridge.training.scoring import Score, evaluate_to_end
-from zoo_bridge.training.sources import RANDOM, opponents_of
+from zoo_bridge.storage.files import write_atomically
+from zoo_bridge.training.curves import EVENTS, TABLE, Curves
+from zoo_bridge.training.learner import RunLearner, WholeRunCallback, learner_files, torch_threads
+from zoo_bridge.training.scores import Scorer, snapshot_id
 from zoo_bridge.training.warm_start import WarmStart
 
 _CHECKPOINTS = 20
 _MAX_STEPS_UNSAVED = 500_000
 _POOL_SIZE = 100
-_CURVE_EPISODES = 64  # for a score between the start and the end
+
+Files = dict[str, bytes]  # by the path within a run's folder
+Progress = Callable[[Run, int], bool | None]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class RunPlan:
     """A run, with all that it needs from outside its folder.
 
@@ -43,123 +40,194 @@ class RunPlan:
         run: Its history grows as it trains.
         opponents: The fixed pools; empty for self-play.
         starts: For each learner, if a new run starts from stored weights.
+        callback: The user's, for SB3.
     """
 
     run: Run
     opponents: Pools
     starts: list[WarmStart]
+    callback: MaybeCallback = None
+
+    @property
+    def files(self) -> list[str]:
+        """What the run writes beside its record and its config, as `OwnedFiles` names it."""
+        pools = [f"pool_{index}" for index in range(len(self.run.sides))]
+        models = [name for index in range(len(pools)) for name in learner_files(index)]
+        pools += [f"against_{index}" for index in range(len(self.opponents))]
+        return [*models, *(name for pool in pools for name in pool_files(pool)), TABLE, EVENTS]
 
 
-def train_run(plan: RunPlan, progress: Callable[[Run, int], bool | None]) -> bool:
-    """Train in the run's folder, which the caller has locked. False if `progress` stopped it."""
-    run, stopped = plan.run, False
+def train_run(plan: RunPlan, progress: Progress) -> bool:
+    """Train in the run's folder, which the caller has `held`. False if it was asked to stop."""
+    run, folder = plan.run, ExperimentFolder(plan.run.folder, "run")
+    folder.require_no_links(plan.files)
+    callback = WholeRunCallback(plan.callback)
+    stopped = False
 
     def go_on(steps: int) -> bool:
         nonlocal stopped
-        stopped = progress(run, steps) is False or stopped
+        stopped = progress(run, steps) is False or stopped or callback.has_stopped
         return not stopped
 
-    with torch_threads(run.threads), open_learners(plan) as learners:
-        scored = _Scorer(plan, learners)
-        if not run.history:
-            start = scored(Checkpoint(0, 0.0, [None] * len(learners)))
-            claim_folder(run)
-            for index, pool in enumerate(plan.opponents.values()):
-                pool.save(run.folder / f"against_{index}")
-            _save(run, learners, start)
-        elif run.steps >= run.target and not is_done(run):
-            run.history[-1] = scored(run.history[-1])
-        write_run(run)
-        with contextlib.closing(Curves(run)) as curves:
-            while go_on(run.steps) and run.steps < run.target:
-                checkpoint = _advance(run, learners, go_on)
-                _save(run, learners, checkpoint if stopped else scored(checkpoint))
-                curves.update()
-    return not stopped
-
-
-def is_done(run: Run) -> bool:
-    """Whether the run has all its steps, and final scores of as many episodes as it asks for."""
-    if not run.history or run.steps < run.target:
-        return False
-    scores = run.final_scores
-    return not run.episodes or (scores is not None and scores[0].episodes == run.episodes)
-
-
-@contextlib.contextmanager
-def open_learners(plan: RunPlan) -> Iterator[list[RunLearner]]:
-    """The run's learners, as they begin or as they were last saved."""
-    run = plan.run
-    pools = {side: _pool(run, index, side) for index, side in enumerate(run.sides)}
-    with contextlib.ExitStack() as opened:
-        yield [
+    pools = {side: _open_pool(run, index, side) for index, side in enumerate(run.sides)}
+    scorer, curves = Scorer(run, pools, plan.opponents), Curves(run, folder)
+    with torch_threads(run.threads), contextlib.ExitStack() as opened:
+        learners = [
             opened.enter_context(
                 contextlib.closing(RunLearner(run, index, pools, plan.opponents, start))
             )
             for index, start in enumerate(plan.starts or [None] * len(pools))
         ]
 
+        def save(models: bool) -> None:
+            with folder.writing(*plan.files):
+                for learner in learners:
+                    learner.save(folder, model=models)
+                folder.commit(run.as_bytes())
+                curves.update()
 
-def _pool(run: Run, index: int, side: str | None) -> Population:
+        is_new = not run.history
+        if is_new:
+            first = scorer.scored(Checkpoint(steps=0, seconds=0.0, returns=[None] * len(pools)))
+            folder.begin(run.as_bytes())
+            run.history.append(first)
+        elif run.steps >= run.target and not _has_final_scores(run):
+            run.history[-1] = scorer.scored(run.history[-1])
+        _save_fixed_pools(plan, folder)
+        write_config(folder, run_config([run], run.folder))
+        folder.delete([EVENTS])
+        save(models=is_new)
+        while go_on(run.steps) and run.steps < run.target:
+            checkpoint = _train_stretch(run, learners, go_on, callback)
+            if checkpoint.steps > run.steps:
+                run.history.append(checkpoint if checkpoint.partial else scorer.scored(checkpoint))
+                save(models=True)
+        callback.end()
+    return not stopped
+
+
+def needs_work(plan: RunPlan) -> bool:
+    """Whether the run lacks steps, final scores, or a file that resuming it brings back."""
+    run = plan.run
+    if not run.history or run.steps < run.target or not _has_final_scores(run):
+        return True
+    wanted = [name for name in plan.files if "*" not in name and not name.endswith(".lock")]
+    pools = [run.folder / f"pool_{index}" for index in range(len(run.sides))]
+    return not (
+        all((run.folder / name).exists() for name in wanted)
+        and all(is_whole_pool(pool, LATEST) for pool in pools)
+        and _has_fixed_pools(plan)
+    )
+
+
+def try_out(plan: RunPlan) -> None:
+    """Raise whatever would keep a new run from its first update. Its folder is not touched."""
+    WholeRunCallback(plan.callback)  # which checks it, and is not to see this trial
+    settings = plan.run.settings.changed({"steps": 1})
+    run = dataclasses.replace(plan.run, settings=settings)
+    train_elsewhere((dataclasses.replace(plan, run=run, callback=None), {}))
+
+
+def train_elsewhere(task: tuple[RunPlan, Files]) -> Files:
+    """Train a run to its end from a copy of its files, and give its files as they are then."""
+    plan, files = task
+    with tempfile.TemporaryDirectory() as name:
+        run = dataclasses.replace(plan.run, folder=Path(name), history=list(plan.run.history))
+        plan = dataclasses.replace(plan, run=run)
+        if files:
+            write_files(plan, files)
+        train_run(plan, lambda *_: True)
+        return read_files(plan)
+
+
+def read_files(plan: RunPlan) -> Files:
+    """What a run that has begun needs to go on."""
+    folder = ExperimentFolder(plan.run.folder, "run")
+    names = folder.present([*plan.files, RECORDS["run"]]) if plan.run.history else []
+    return {name: (plan.run.folder / name).read_bytes() for name in names if ".lock" not in name}
+
+
+def write_files(plan: RunPlan, files: Files) -> None:
+    """In the order of a checkpoint: each file before the one that lists it."""
+    folder = ExperimentFolder(plan.run.folder, "run")
+    names = sorted(files.keys() - {RECORDS["run"]}, key=lambda name: name.endswith(MANIFEST))
+    with folder.writing(*plan.files):
+        for name in names:
+            if folder.present([name]) and (folder.folder / name).read_bytes() == files[name]:
+                continue
+            folder.set_aside(name)
+            write_atomically(folder.folder / name, files[name])
+    folder.commit(files[RECORDS["run"]])
+    folder.delete(name for name in folder.present(plan.files) if name not in files)
+    folder.save_list()
+
+
+def last_step(run: Run) -> int:
+    """The run's `target`, rounded up to as many whole rollouts for each learner."""
+    return _rounded_up(run.target, run)
+
+
+def _rounded_up(steps: int, run: Run) -> int:
+    unit = run.settings.rollout * len(run.sides)
+    return -(-steps // unit) * unit
+
+
+def _has_final_scores(run: Run) -> bool:
+    scores = run.final_scores
+    return not run.episodes or (scores is not None and scores[0].episodes == run.episodes)
+
+
+def _has_fixed_pools(plan: RunPlan) -> bool:
+    folders = (plan.run.folder / f"against_{index}" for index in range(len(plan.opponents)))
+    return all(map(is_whole_pool, folders))
+
+
+def _save_fixed_pools(plan: RunPlan, folder: ExperimentFolder) -> None:
+    if not _has_fixed_pools(plan):
+        for index, pool in enumerate(plan.opponents.values()):
+            folder.save_pool(f"against_{index}", pool, overwrite=True)
+
+
+def _open_pool(run: Run, index: int, side: str | None) -> Population:
     """A learner's snapshots. It needs only its own model to go on, so none of them is essential."""
-    if run.history:
-        manifest = pool_folder(run, index) / MANIFEST
-        if os.path.lexists(manifest):
-            return load_pool(run, index)
-        warnings.warn(f"{manifest} is lost. The run goes on without its snapshots.", stacklevel=2)
-    # A policy that learns beside partners fits every agent of their team.
-    pool = Population(run.game, side if len(run.teams) > 1 else None, max_size=_POOL_SIZE)
-    pool.add(RANDOM, RandomPolicy(), pinned=True)
+    path = run.folder / f"pool_{index}"
+    if run.history and os.path.lexists(path / MANIFEST):
+        pool = Population.load(path, skip_damaged=True)
+        newly_lost = [name for name in pool.lost if name not in read_manifest(path).lost]
+        if pool.recipe not in (None, run.recipe):  # the user has accepted the game's new rules
+            pool, lost = pool.for_game(run.game), pool.lost
+            pool.lost = lost
+    else:
+        # A policy that learns beside partners fits every agent of their team.
+        pool = Population(run.game, side if len(run.teams) > 1 else None, max_size=_POOL_SIZE)
+        pool.add(RANDOM, RandomPolicy(), pinned=True)
+        newly_lost = [snapshot_id(one.steps) for one in run.history[1:][2 - _POOL_SIZE :]]
+        pool.lost = tuple(newly_lost)
+    if gone := [name for name in newly_lost if name not in (LATEST, snapshot_id(run.steps))]:
+        warnings.warn(
+            f"{path} has lost the snapshots {gone}. The run goes on without them.", stacklevel=2
+        )
     return pool
 
 
-def _advance(run: Run, learners: list[RunLearner], go_on: Callable[[int], bool]) -> Checkpoint:
-    started, steps = time.monotonic(), run.steps
-    stretch = min(-(-run.target // _CHECKPOINTS), _MAX_STEPS_UNSAVED, run.target - steps)
-    remaining = 1 - (steps + stretch / 2) / run.target
+def _train_stretch(
+    run: Run, learners: list[RunLearner], go_on: Callable[[int], bool], callback: WholeRunCallback
+) -> Checkpoint:
+    """Train up to the next checkpoint. Those lie at the same steps, however often a run stops."""
+    started, steps, rollout = CLOCK.now(), run.steps, run.settings.rollout
+    stretch = _rounded_up(min(-(-run.target // _CHECKPOINTS), _MAX_STEPS_UNSAVED), run)
+    end = min((steps // stretch + 1) * stretch, last_step(run))
+    remaining = 1 - (steps + end) / 2 / last_step(run)
+    rollouts = -(-(end - steps) // rollout)
     returns: list[float | None] = [None] * len(learners)
     logs: list[dict[str, float]] = [{} for _ in learners]
     for index, learner in enumerate(learners):
-        if index and not go_on(steps):
-            break
-        share = -(-stretch // len(learners))
-        steps, returns[index] = learner.advance(steps, share, run.target, remaining, go_on)
-        logs[index] = learner.logs()
-    for learner in learners:
+        # After a stop, the later learners are those that are behind.
+        share = (rollouts + index) // len(learners)
+        if share and (not index or go_on(steps)):
+            steps += rollout * learner.advance(steps, share, remaining, go_on, callback)
+            returns[index], logs[index] = learner.mean_return(), learner.logs()
+    for learner in learners if steps > run.steps else ():
         learner.snapshot(steps)
-    seconds = round(run.history[-1].seconds + time.monotonic() - started, 3)
-    return Checkpoint(steps, seconds, returns, logs=logs)
-
-
-class _Scorer:
-    """Scores a checkpoint: with the fixed pools, against random play, or alone on one side."""
-
-    def __init__(self, plan: RunPlan, learners: list[RunLearner]) -> None:
-        self._run, self._opponents, self._learners = plan.run, plan.opponents, learners
-
-    def __call__(self, checkpoint: Checkpoint) -> Checkpoint:
-        run = self._run
-        between = 0 < checkpoint.steps < run.target
-        episodes = min(run.episodes, _CURVE_EPISODES) if between else run.episodes
-        scores = [self._score(learner, episodes) for learner in self._learners if episodes]
-        return dataclasses.replace(checkpoint, scores=scores or None)
-
-    def _score(self, learner: RunLearner, episodes: int) -> Score:
-        game, settings = self._run.game, self._run.settings
-        teams, seed = settings.teams(game), derived_seed(settings.seed, "scores")
-        others = opponents_of(learner.side, self._opponents)
-        opponents = others or (RandomPolicy() if len(teams) > 1 else None)
-        arguments = {"seed": seed, "learner": learner.side, "teams": teams}
-        played = evaluate_to_end(game, learner.pool[LATEST], opponents, episodes, **arguments)
-        return Score.of(played, self._has_winners)
-
-    @functools.cached_property
-    def _has_winners(self) -> bool:
-        return has_winners(self._run.game)
-
-
-def _save(run: Run, learners: list[RunLearner], checkpoint: Checkpoint) -> None:
-    for learner in learners:
-        learner.save()
-    run.history.append(checkpoint)
-    write_run(run)
+    seconds = round(run.history[-1].seconds + CLOCK.now() - started, 3)
+    return Checkpoint(steps=steps, seconds=seconds, returns=returns, logs=logs, partial=steps < end)

@@ -6,28 +6,22 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from zoo_bridge.core import Env
 from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, StorageError
+from zoo_bridge.experiments import RANDOM, Lineup, Pools, Run, open_source, read_runs
+from zoo_bridge.experiments.folder import already_there, kinds_in
+from zoo_bridge.experiments.lineup import takes
+from zoo_bridge.experiments.seeds import CHANGEABLE, new_seed, seed_folder
+from zoo_bridge.experiments.settings import PolicyArguments, Settings, first_difference
+from zoo_bridge.experiments.sources import label_of, split_source, wrapped_for
+from zoo_bridge.policies import RandomPolicy
 from zoo_bridge.selfplay.population import GameRecipe
+from zoo_bridge.selfplay.snapshots import LATEST
+from zoo_bridge.selfplay.teams import checked_teams, side_index
 from zoo_bridge.training.defaults import default_settings
-from zoo_bridge.training.games import learnable_recipes
-from zoo_bridge.training.learner import require_room
-from zoo_bridge.training.loop import RunPlan, open_learners
-from zoo_bridge.training.run import (
-    Pools,
-    Run,
-    model_file,
-    own_files,
-    program_of,
-    statistics_file,
-    with_game,
-)
-from zoo_bridge.training.seeds import seed_folder, stored_runs
-from zoo_bridge.training.settings import Settings
-from zoo_bridge.training.sources import RANDOM, Source, is_model_file, label_of, split_source, takes
+from zoo_bridge.training.games import learnable_recipes, require_fit, sides_alike, teams_in_training
+from zoo_bridge.training.learner import learner_files, require_room
+from zoo_bridge.training.loop import RunPlan, last_step
 from zoo_bridge.training.warm_start import WarmStart
-
-_DEFAULT_STEPS = 1_000_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,155 +30,134 @@ class Request:
 
     Attributes:
         given: The fields of `Settings` that the user chose.
-        counts: The fields of `Run` that the user chose, which may change at a resume.
+        sources: `init` and `against`, by those names, if they were given.
     """
 
     game: object
     options: Mapping[str, Any]
     folder: Path
     given: dict[str, Any]
-    counts: dict[str, Any]
+    sources: dict[str, object]
     seeds: int | None
-    init: object
-    against: object
+    other_game: bool
     resume: bool
     overwrite: bool
 
 
 def plan_runs(request: Request) -> list[RunPlan]:
     """A plan for the one run, or for each seed: those in the folder, and those asked for."""
-    stored = [] if request.overwrite else stored_runs(request.folder)
-    if not request.resume and any(run.history for run in stored):
-        raise StorageError(
-            f"{request.folder} holds a run. Pass resume=True or overwrite=True, or use another "
-            "folder."
-        )
-    if stored and request.resume:
-        runs = _resumed(request, stored)
-        opponents = _stored_opponents(request, runs)
+    if request.overwrite:
+        stored = []
+    elif request.resume:
+        stored = read_runs(request.folder, lost_too=True)
+    elif kinds_in(request.folder) and any(run.history for run in read_runs(request.folder, True)):
+        raise already_there(request.folder)
     else:
-        first, opponents = _new(request)
+        stored = []
+    if stored:
+        runs = _resumed_runs(request, stored)
+        opponents = _stored_opponents(request, runs)
+        waiting = runs[0].settings.init is not None and not all(run.history for run in runs)
+        init = _open_again(request, "init", runs) if waiting else None
+    else:
+        first, init, opponents = _new_run(request)
         runs = _with_new_seeds(request, first, [])
-    settings, game = runs[0].settings, runs[0].game
-    settings.require_fit(game)
-    settings.sides(game)
-    require_room(game, settings)
-    for folder in {request.folder, *(run.folder for run in runs)}:
-        own_files(folder)  # refuses another's
-    plans = [
-        RunPlan(dataclasses.replace(run, **request.counts), opponents, _starts(request, run))
-        for run in runs
-    ]
-    new = next((plan for plan in plans if not plan.run.history), None)
-    if new and (new.starts or opponents or not isinstance(request.game, str)):
-        with open_learners(new):  # only building them shows whether all this goes together
-            pass
-    return plans
+    require_fit(runs[0].game, runs[0].settings)
+    require_room(runs[0].game, runs[0].settings)
+    return [RunPlan(run, opponents, _warm_starts(init, run)) for run in runs]
 
 
-def _new(request: Request) -> tuple[Run, Pools]:
-    """The first run, and its fixed opponents."""
-    given = {**request.given, **_labels(request)}
-    if request.against is None and "side" in given:
+def _open(name: str, source: object) -> Lineup:
+    """The policies of `init` or `against`, of which runs stand for all their snapshots."""
+    lineup = open_source(source)
+    if lineup.kind == "game":
+        raise StorageError(f"{lineup.label} is not a run, a league, a pool or an SB3 .zip.")
+    if name == "against":
+        return lineup.snapshots()
+    # A league may give all its weight to policies that are no networks.
+    return lineup if lineup.kind in ("league", "pool", "object") else lineup.select()
+
+
+def _new_run(request: Request) -> tuple[Run, Lineup | None, Pools]:
+    """The first run, the source that it starts from, and its fixed opponents."""
+    given = request.given | {name: label_of(one) for name, one in request.sources.items()}
+    if "side" in given and "against" not in given:
         raise InvalidArgumentError("`side` needs `against`: a pool that plays the other sides.")
-    if request.against is not None and "matchmaker" in given:
+    if "matchmaker" in given and "against" in given:
         raise InvalidArgumentError("A fixed pool keeps its own mixture. Leave the matchmaker out.")
-    for source in (request.init, request.against):
+    for source in request.sources.values():
         _require_outside(source, request.folder)
-    init = None if request.init is None else Source.open(request.init, given.get("seed", 0))
-    against = None if request.against is None else Source.open(request.against)
-    start = None if init is None else _warm_start(init, given.get("side"))
-    network = start.settings["network"] if start else given.get("network")
-    recipe = _fitting(learnable_recipes(request.game, request.options, network), start, against)
-    settings = default_settings(recipe.env, network)
-    if init and start:
-        settings = _following(settings, recipe.env, init, start)
-        _require_network(start, settings.changed(given))
-    settings = settings.changed(given)
+    sources = {name: _open(name, source) for name, source in request.sources.items()}
+    init, against = sources.get("init"), sources.get("against")
+    recipe, notes = GameRecipe.for_game(request.game, request.options), []
+    checked_teams(recipe.env, None)  # which asks for the sides of a game that does not tell them
+    if against is not None:
+        if len(recipe.env.agents) < 2:
+            raise IncompatibleError(f"{recipe.id} has one agent, so a pool has no seat in it.")
+        notes = list(against.on(recipe, request.other_game).notes)
+    followed = {} if init is None else _network_of(init, given.get("side"), given.get("seed", 0))
+    network = followed.get("network", given.get("network"))
+    recipe = _choose_recipe(recipe, network, list(sources.values()))
+    game = recipe.env
+    if init is not None and len(game.teams) > 1 and init.sides.keys() == game.teams.keys():
+        followed["shared"] = False
+    if init is not None and init.runs and game.state_space is not None:
+        followed["critic"] = init.runs[0].settings.critic
+    settings = default_settings(game, network).changed(followed).changed(given)
+    if settings.shared and not sides_alike(game):
+        raise IncompatibleError(
+            f"The sides of {game.name} differ in size or spaces, so they cannot share a policy."
+        )
     opponents: Pools = {}
-    if against:
-        settings, opponents = _facing(settings, recipe, against)
-    run = Run(request.folder, recipe, settings, _DEFAULT_STEPS, [], program=program_of(recipe))
-    return run, opponents
-
-
-def _labels(request: Request) -> dict[str, str]:
-    sources = {"init": request.init, "against": request.against}
-    return {name: label_of(source) for name, source in sources.items() if source is not None}
+    if against is not None:
+        settings, opponents = _fixed_pools(settings, recipe, against)
+    digests = {name: source.digest() for name, source in sources.items()}
+    return Run(request.folder, recipe, settings, [], notes, digests), init, opponents
 
 
 def _require_outside(source: object, folder: Path) -> None:
     """A new run replaces what is in its folder, and a source is never changed."""
-    if isinstance(source, str | os.PathLike | Run) and source != RANDOM:
-        path = split_source(label_of(source))[0].resolve()
-        inside = path.is_relative_to(folder.resolve())
-        is_part = inside and any(
-            path.is_relative_to(part.resolve())
-            for part in (*own_files(folder), *folder.glob("seed_*"))
+    if not isinstance(source, str | os.PathLike | Run) or source == RANDOM:
+        return
+    path, folder = split_source(label_of(source))[0].resolve(), folder.resolve()
+    part = path.relative_to(folder).parts[:1] if path.is_relative_to(folder) else None
+    if part == () or (part and part[0].startswith(("against_", "model_", "pool_", "seed_"))):
+        raise InvalidArgumentError(
+            f"A new run in {folder} would replace its own source. Use another folder."
         )
-        if is_part or path == folder.resolve():
-            raise InvalidArgumentError(
-                f"A new run in {folder} would replace its own source. Use another folder."
-            )
 
 
-def _fitting(
-    recipes: list[GameRecipe], start: WarmStart | None, against: Source | None
-) -> GameRecipe:
+def _choose_recipe(recipe: GameRecipe, network: str | None, sources: list[Lineup]) -> GameRecipe:
     """The game in the form that the stored policies know, or else in the default one."""
-    against = None if against and against.label == RANDOM else against
-    for recipe in recipes if start or against else ():
-        game = recipe.env
-        starts = start is None or any(takes(start.policy, game, agent) for agent in game.agents)
-        if starts and (against is None or against.fits(game)):
-            return recipe
-    return recipes[-1]
+    forms = learnable_recipes(wrapped_for(recipe, sources), network)
+    policies = [one for source in sources for one in source.policies]
+    policies = [one for one in policies if not isinstance(one, RandomPolicy)]
+    for form in forms if policies else ():
+        if all(any(takes(one, form.env, agent) for agent in form.env.agents) for one in policies):
+            return form
+    return forms[-1]
 
 
-def _following(defaults: Settings, game: Env, source: Source, start: WarmStart) -> Settings:
-    """The defaults, with the source's networks."""
-    followed = start.settings
-    if len(game.teams) > 1 and source.members.keys() == game.teams.keys():
-        followed["shared"] = False
-    if source.runs and game.state_space is not None:
-        followed["critic"] = source.runs[0].settings.critic
-    return defaults.changed(followed)
-
-
-def _require_network(start: WarmStart, settings: Settings) -> None:
-    needed = start.settings
-    found = {**vars(settings), **settings.ppo}
-    for name, value in {**needed.pop("ppo"), **needed}.items():
-        if found[name] != value:
-            raise IncompatibleError(
-                f"{start.label} has {name} {value!r}, not {found[name]!r}, and a run takes its one "
-                "network from the source. Leave that setting out, or start from another source."
-            )
-
-
-def _facing(settings: Settings, recipe: GameRecipe, source: Source) -> tuple[Settings, Pools]:
-    """The fixed pools, and the settings with the side that they leave to the learner."""
-    game = recipe.env
-    if len(game.agents) < 2:
-        raise IncompatibleError(f"{game.name} has one agent, so a pool has no seat in it.")
-    source.require_game(recipe)
-    teams = settings.teams(game)
-    pools = source.as_opponents(game, teams)
+def _fixed_pools(settings: Settings, recipe: GameRecipe, source: Lineup) -> tuple[Settings, Pools]:
+    """The settings with the side that the source leaves to the learner, and the pools it meets."""
+    teams = teams_in_training(recipe.env, settings)
+    if settings.side is not None:
+        side_index(teams, settings.side)
+    pools = dataclasses.replace(source, recipe=recipe, _teams=teams).populations()
     free = [] if None in pools else [side for side in teams if side not in pools]
     if settings.side is None and len(free) == 1:
         settings = settings.changed({"side": free[0]})
-    settings.sides(game)
     if unplayed := [side for side in free if side != settings.side]:
         raise IncompatibleError(
             f"{source.label} has no policies for {unplayed}. Give a source that plays every side "
             "but the learner's."
         )
-    needed = {side: pool for side, pool in pools.items() if side is None or side != settings.side}
-    return settings, needed
+    met = {side: pool for side, pool in pools.items() if side is None or side != settings.side}
+    return settings, met
 
 
-def _resumed(request: Request, stored: list[Run]) -> list[Run]:
-    first, given = stored[0], {**request.given, **_labels(request)}
+def _resumed_runs(request: Request, stored: list[Run]) -> list[Run]:
+    first, given = stored[0], dict(request.given)
     if request.seeds is None and first.folder != request.folder:
         raise IncompatibleError(
             f"{request.folder} holds {len(stored)} seeds. Resume them with seeds={len(stored)}."
@@ -196,81 +169,152 @@ def _resumed(request: Request, stored: list[Run]) -> list[Run]:
         )
     if request.seeds is not None:
         given.pop("seed", None)
-    recipe = first.recipe.given(request.game, request.options)
-    asked = first.settings.changed(given)
-    for name in given:
-        if (old := getattr(first.settings, name)) != (new := getattr(asked, name)):
+    recipe, notes = _same_game(request, first)
+    # A resume that was stopped may have reached only some of the seeds.
+    longest = max(stored, key=lambda run: run.target).settings
+    counts = {name: given.pop(name, getattr(longest, name)) for name in CHANGEABLE}
+    given |= {name: label_of(one) for name, one in request.sources.items() if not _has(first, name)}
+    if difference := first_difference(first.settings.flat, first.settings.changed(given).flat):
+        raise IncompatibleError(
+            f"The run in {first.folder} has {difference}. Resume it with its own settings, or use "
+            "another folder."
+        )
+    runs = [
+        dataclasses.replace(
+            run, recipe=recipe, settings=run.settings.changed(counts), notes=[*run.notes, *notes]
+        )
+        for run in stored
+    ]
+    runs = _with_new_seeds(request, runs[0], runs)
+    for name, source in request.sources.items():
+        if label_of(source) != getattr(first.settings, name):
+            _open_again(request, name, runs)
+    furthest = max(runs, key=lambda run: run.steps)
+    beyond = furthest.steps - last_step(furthest) >= furthest.settings.rollout * len(furthest.sides)
+    if beyond and len({run.steps for run in runs}) > 1:
+        raise IncompatibleError(
+            f"{furthest.folder} has {furthest.steps:,} steps already, and seeds must be equally "
+            f"long. Give at least that many steps, not {furthest.target:,}."
+        )
+    return runs
+
+
+def _has(run: Run, source: str) -> bool:
+    return getattr(run.settings, source) is not None
+
+
+def _same_game(request: Request, run: Run) -> tuple[GameRecipe, list[str]]:
+    """The run's game as it is given now, and a note if the user has accepted new rules."""
+    recipe = run.recipe.given(request.game, request.options, rules=False)
+    try:
+        return run.recipe.given(recipe), []
+    except IncompatibleError as error:
+        if not request.other_game:
             raise IncompatibleError(
-                f"The run in {first.folder} has {name} {old!r}, not {new!r}. Resume it with its "
-                "own settings, or use another folder."
-            )
-    runs = [with_game(run, recipe) for run in stored]
-    return _with_new_seeds(request, runs[0], runs)
+                f"{recipe.id} has changed since this run: its code computes something else, so "
+                "earlier scores may not compare with new ones. Start a new run with --init "
+                f"{request.folder}, or pass other_game=True to go on all the same."
+            ) from error
+    return recipe, [f"The code of {recipe.id} was changed after {run.steps:,} steps of training."]
 
 
 def _with_new_seeds(request: Request, first: Run, runs: list[Run]) -> list[Run]:
     if request.seeds is None:
         return [first]
-    start = first.settings.changed({"seed": request.given.get("seed", first.settings.seed)}).seed
-    by_seed = {
-        seed: dataclasses.replace(
-            first,
-            folder=seed_folder(request.folder, seed),
-            settings=first.settings.changed({"seed": seed}),
-            history=[],
-        )
-        for seed in range(start, start + request.seeds)
-    }
+    start = request.given.get("seed", first.settings.seed)
+    seeds = range(start, start + request.seeds)
+    by_seed = {seed: new_seed(first, request.folder, seed) for seed in seeds}
     by_seed |= {run.settings.seed: run for run in runs}
     return [by_seed[seed] for seed in sorted(by_seed)]
 
 
 def _stored_opponents(request: Request, runs: list[Run]) -> Pools:
     """The runs' own copy, so that the source may have changed or gone."""
-    run = next((run for run in runs if run.history), runs[0])
-    if run.settings.against is None:
+    if not _has(runs[0], "against"):
         return {}
-    if run.history:
+    for run in (run for run in runs if run.history):
         try:
-            return run.opponents
-        except InvalidArgumentError:  # files hold no code
-            pass
-    source = Source.open(_given_again(request.against, "against", run))
-    return _facing(run.settings, run.recipe, source)[1]
+            pools = run.opponents
+        except (InvalidArgumentError, StorageError):  # it needs the user's code, or is damaged
+            continue
+        changed = any(pool.recipe not in (None, run.recipe) for pool in pools.values())
+        return {side: pool.for_game(run.game) for side, pool in pools.items()} if changed else pools
+    return _fixed_pools(runs[0].settings, runs[0].recipe, _open_again(request, "against", runs))[1]
 
 
-def _warm_start(source: Source, side: str | None) -> WarmStart:
-    """From the side's likeliest network, and of equally likely ones the newest."""
-    index = list(source.members).index(side) if side in source.members else 0
-    members = reversed(list(source.members.values())[index].values())
-    policies = [one.policy for one in sorted(members, key=lambda one: -one.weight)]
-    if source.runs and source.chosen in (None, "latest"):
-        run = source.runs[0]
-        return WarmStart.of(
-            source.label, policies, model_file(run, index), statistics_file(run, index)
-        )
-    path = split_source(source.label)[0]
-    is_model = not source.pools and is_model_file(path)
-    return WarmStart.of(source.label, policies, path if is_model else None)
-
-
-def _starts(request: Request, run: Run) -> list[WarmStart]:
-    """For each learner of a run that has not begun."""
-    if run.history or run.settings.init is None:
-        return []
-    source = Source.open(_given_again(request.init, "init", run), run.settings.seed)
-    starts, teams = [], run.settings.teams(run.game)
-    for side in run.sides:
-        starts.append(start := _warm_start(source, side))
-        start.require_fit(run.game, (run.game.agents if side is None else teams[side])[0])
-        _require_network(start, run.settings)
-    return starts
-
-
-def _given_again(source: object, name: str, run: Run) -> object:
-    if source is None:
+def _open_again(request: Request, name: str, runs: list[Run]) -> Lineup:
+    """The runs' `init` or `against`, where it is now, which they then record."""
+    label, digest = getattr(runs[0].settings, name), runs[0].digests.get(name)
+    is_there = label == RANDOM or split_source(label)[0].exists()
+    if name not in request.sources and not (is_there and digest):
         raise InvalidArgumentError(
-            f"The run in {run.folder} has no copy of its `{name}` that it can load. Give "
-            f"{getattr(run.settings, name)} again."
+            f"The run in {request.folder} has no copy of its `{name}` that it can load. Give "
+            f"{label} again, wherever it is now."
         )
-    return source
+    source = request.sources.get(name, label)
+    lineup = _open(name, source)
+    # A run of version 2 has only the path of its source.
+    same = lineup.digest() == digest if digest else label_of(source) == label or not is_there
+    if not same:
+        raise IncompatibleError(
+            f"The run in {request.folder} has {name} {label!r}, and {lineup.label} holds other "
+            "policies than that did. Give the same ones, or use another folder."
+        )
+    for run in runs:
+        run.settings = run.settings.changed({name: label_of(source)})
+        run.digests = {**run.digests, name: lineup.digest()}
+    return lineup
+
+
+def _warm_start(source: Lineup, side: str | None, seed: int) -> WarmStart:
+    """From the side's likeliest network, and of equally likely ones the newest."""
+    index = list(source.sides).index(side) if side in source.sides else 0
+    members = list(source.sides.values())[index]
+    runs = [run for run in source.runs if run.history]
+    if source.kind == "seeds":
+        runs = [run for run in runs if any(id.split("/")[0] == run.folder.name for id in members)]
+        runs = [next((run for run in runs if run.settings.seed == seed), runs[seed % len(runs)])]
+        members = {id: members[id] for id in members if id.split("/")[0] == runs[0].folder.name}
+    ranked = sorted(members.values(), key=lambda member: member.weight)[::-1]
+    policies = [member.policy for member in ranked]
+    if runs and source.chosen in (None, LATEST, runs[0].folder.name):
+        model, statistics = (runs[0].folder / name for name in learner_files(index))
+        return WarmStart.of(source.label, policies, model, statistics)
+    model_file = split_source(source.label)[0] if source.kind == "model" else None
+    return WarmStart.of(source.label, policies, model_file)
+
+
+def _settings_of(start: WarmStart) -> dict[str, Any]:
+    """The settings that build its actor."""
+    settings = start.settings
+    settings["ppo"] |= settings.pop("policy_kwargs")
+    return settings
+
+
+def _network_of(source: Lineup, side: str | None, seed: int) -> dict[str, Any]:
+    """The settings that build the source's networks."""
+    settings = _settings_of(_warm_start(source, side, seed))
+    if source.runs:  # which also know their critic's layers
+        ppo = source.runs[0].settings.ppo
+        settings["ppo"] |= {name: ppo[name] for name in PolicyArguments.model_fields if name in ppo}
+    return settings
+
+
+def _warm_starts(source: Lineup | None, run: Run) -> list[WarmStart]:
+    """For each learner of a run that has not begun."""
+    if run.history or source is None:
+        return []
+    starts, teams = [], teams_in_training(run.game, run.settings)
+    for side in run.sides:
+        starts.append(start := _warm_start(source, side, run.settings.seed))
+        start.require_fit(run.game, (run.game.agents if side is None else teams[side])[0])
+        found = run.settings.flat
+        if isinstance(found["ppo.net_arch"], dict):
+            found["ppo.net_arch"] = found["ppo.net_arch"]["pi"]
+        needed = run.settings.changed(_settings_of(start)).flat
+        if difference := first_difference(needed, found):
+            raise IncompatibleError(
+                f"{start.label} has {difference}, and a run takes its one network from the source. "
+                "Leave that setting out, or start from another source."
+            )
+    return starts

@@ -1,23 +1,26 @@
 """`train`: one run or several seeds, in this process or through an executor."""
 
 import contextlib
-import os
+import dataclasses
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
-from zoo_bridge.core.errors import InvalidArgumentError, StorageError, import_extra, whole_number
-from zoo_bridge.selfplay.matches import MAX_EPISODES
+from zoo_bridge.core.errors import ZooBridgeError, import_extra, whole_number
+from zoo_bridge.experiments import Run
+from zoo_bridge.experiments.config import run_config, write_config
+from zoo_bridge.experiments.folder import ExperimentFolder, held, kinds_in, require_kind
+from zoo_bridge.experiments.run import read_run
+from zoo_bridge.experiments.seeds import own_seed_folders, seeds_bytes
+from zoo_bridge.experiments.settings import MAX_SEEDS, Settings
 from zoo_bridge.selfplay.population import Folder
-from zoo_bridge.storage.files import as_folder, only_writer
-from zoo_bridge.training.executors import Executor
-from zoo_bridge.training.run import MAX_THREADS, RUN_FILE, Run, claim_folder, delete_run, write_run
-from zoo_bridge.training.seeds import seed_folders
+from zoo_bridge.storage.files import as_folder, require_no_link
+from zoo_bridge.training.executors import Executor, as_completed
 
 if TYPE_CHECKING:
-    from zoo_bridge.training.loop import RunPlan
+    from stable_baselines3.common.type_aliases import MaybeCallback
 
-_MAX_SEEDS = 200  # each holds a lock, which is an open file
+    from zoo_bridge.training.loop import RunPlan
 
 Progress = Callable[[Run, int], bool | None]
 
@@ -48,12 +51,17 @@ def train(  # type: ignore[misc]
     critic: str | None = None,
     memory: str | None = None,
     network: str | None = None,
+    ignore_inactive: bool | None = None,
+    shaping: float | None = None,
+    normalize: bool | None = None,
     episodes: int | None = None,
     threads: int | None = None,
+    other_game: bool = False,
     resume: bool = False,
     overwrite: bool = False,
     executor: Executor | None = None,
     progress: Progress | None = None,
+    callback: "MaybeCallback" = None,
 ) -> Run | list[Run]:
     """Train PPO, with the game's action masks, and by self-play where the game has sides.
 
@@ -79,20 +87,27 @@ def train(  # type: ignore[misc]
         copies: Copies of the game.
         shared: One model for all sides, or else one each. Default: one wherever it fits them all.
         matchmaker: A name from `selfplay.matchmaking.MATCHMAKERS`.
-        ppo: Values for `n_steps`, `batch_size`, `n_epochs`, `learning_rate`, `gamma`, `gae_lambda`,
-            `clip_range`, `ent_coef` and `net_arch`.
+        ppo: Any plain argument of SB3's PPO, such as `vf_coef`, and of its `policy_kwargs`, such
+            as `net_arch`. An activation or an optimizer is given as torch's class or by its name.
         critic: "global" for a centralized critic, which sees the global state, or "local".
         memory: "lstm" for a recurrent policy, or "none".
         network: "cnn" for convolutions over a board or a grid, or "mlp".
-        episodes: Games for the scores before and after; 0 for none. Default: 500. The checkpoints
-            between them are scored on at most 64.
+        ignore_inactive: As in `FusedPPO`. Default: in teams.
+        shaping: The share of the run over which the game's shaped reward fades out.
+        normalize: Whether observations are normalized. Default: if they can lie beyond ±1.
+        episodes: Games for the scores before and after; 0 for none. Default: 500. Each point of
+            the learning curve is from at most 64.
         threads: For torch. Default: 1.
+        other_game: Accept an `against` that was made for another game, or on resuming, that your
+            game's code has changed. The run's `notes` then say so.
         resume: Go on with the run in `folder`, if there is one.
         overwrite: Replace the run in `folder`, if there is one.
         executor: Where the runs are trained, such as a `RayExecutor`. Each is one task, and is
             saved when that ends. Default: one after another, here.
         progress: Called often with the run and its steps so far; with an `executor`, when a run
             ends. If it returns False, the run is saved and the training stops.
+        callback: SB3 callbacks, as `learn` takes them. Each run is one training to them, in which
+            `model` is the learner whose turn it is. False from `_on_step` stops as `progress` does.
 
     Returns:
         The run as it was last saved. With `seeds`, a list of all that have begun.
@@ -111,69 +126,92 @@ def train(  # type: ignore[misc]
         >>> seeds = train("jaxmarl/overcooked", "runs/cooks", seeds=5)  # doctest: +SKIP
         >>> run = train("jaxmarl/overcooked", "runs/fcp", against="runs/cooks")  # doctest: +SKIP
     """
-    # Unlike the settings, these may change when a run is resumed.
-    counts: dict[str, Any] = {}
-    if steps is not None:
-        counts["target"] = whole_number("steps", steps, maximum=2**50)
-    if episodes is not None:
-        counts["episodes"] = whole_number("episodes", episodes, 0, MAX_EPISODES)
-    if threads is not None:
-        counts["threads"] = whole_number("threads", threads, maximum=MAX_THREADS)
-    if seeds is not None:
-        seeds = whole_number("seeds", seeds, maximum=_MAX_SEEDS)
-    if not isinstance(side, str | None):
-        raise InvalidArgumentError(f"side is a name, or names with commas between, not {side!r}.")
-    if seed is not None:
-        seed = whole_number("seed", seed, minimum=0)
-    if resume and overwrite:
-        raise InvalidArgumentError("Give resume=True or overwrite=True, not both.")
-    given = {"seed": seed, "copies": copies, "shared": shared, "matchmaker": matchmaker, "ppo": ppo}
-    given |= {"critic": critic, "memory": memory, "network": network, "side": side}
-    given = {name: value for name, value in given.items() if value is not None}
-    path = as_folder(folder)
+    chosen = {name: value for name, value in locals().items() if name in Settings.model_fields}
+    sources = {name: one for name in ("init", "against") if (one := chosen.pop(name)) is not None}
+    given, path = Settings.of(chosen).given, as_folder(folder)
+    seeds = None if seeds is None else whole_number("seeds", seeds, maximum=MAX_SEEDS)
     import_extra("sb3_contrib", "sb3", "Training")
     from zoo_bridge.training.plan import Request, plan_runs
 
-    # Planned before the lock makes the folder, so that bad arguments leave nothing behind.
-    before = _versions(path)
-    plans = plan_runs(
-        Request(env_id, options or {}, path, given, counts, seeds, init, against, resume, overwrite)
+    request = Request(
+        env_id, options or {}, path, given, sources, seeds, other_game, resume, overwrite
     )
-    runs = [plan.run for plan in plans]
     with contextlib.ExitStack() as locks:
-        for locked in dict.fromkeys([path, *seed_folders(path).values()]):
-            locks.enter_context(only_writer(locked))
-        if _versions(path) != before:
-            raise StorageError(f"Another run has written to {path} meanwhile. Try again.")
+        stored = [path, *own_seed_folders(path)]
+        for one in stored:
+            locks.enter_context(held(one))
+        require_kind(path, ("run", "seeds"), resume, overwrite)
+        plans = [dataclasses.replace(plan, callback=callback) for plan in plan_runs(request)]
+        runs = [plan.run for plan in plans]
         for run in runs:
-            if run.folder != path and run.folder not in before:
-                locks.enter_context(only_writer(run.folder))
-        for replaced in before.keys() - {run.folder for run in runs}:
-            delete_run(replaced)
-        if seeds is not None or executor is not None:  # so that a resume knows what is to come
-            for run in runs:
-                (write_run if run.history else claim_folder)(run)
-        _train(plans, executor, progress or (lambda *_: True))
+            if run.folder not in stored:
+                require_no_link(run.folder)
+                locks.enter_context(held(run.folder))
+        is_new = not any(run.history for run in runs)
+        _prepare_folders(plans, stored, replace=is_new, overwrite=overwrite)
+        try:
+            _train(plans, executor, progress or (lambda *_: True))
+        except ZooBridgeError:
+            if is_new and not any(run.steps for run in runs):  # so that it can be put right
+                _delete_runs([path, *(run.folder for run in runs)])
+            raise
     return runs[0] if seeds is None else [run for run in runs if run.history]
 
 
-def _versions(folder: Path) -> dict[Path, int]:
-    """When each run in the folder was last saved."""
-    folders = [folder] if os.path.lexists(folder / RUN_FILE) else seed_folders(folder).values()
-    return {one: (one / RUN_FILE).lstat().st_mtime_ns for one in folders}
+def _prepare_folders(
+    plans: list["RunPlan"], stored: list[Path], replace: bool, overwrite: bool
+) -> None:
+    """Make way for the runs that have not begun, and record the seeds that are to come.
+
+    Args:
+        plans: Of all runs in the folder.
+        stored: That folder, and the seeds' folders that are in it.
+        replace: Whether what those hold is to go.
+        overwrite: Whether the user has asked for that.
+    """
+    from zoo_bridge.training.loop import try_out
+
+    path, runs = stored[0], [plan.run for plan in plans]
+    for plan in plans:
+        if not plan.run.history:
+            ExperimentFolder(plan.run.folder, "run").require_free(plan.files, overwrite)
+    if replace and kinds_in(path):
+        for folder in stored:
+            ExperimentFolder(folder, "run").require_free([], overwrite)
+        try_out(plans[0])
+        _delete_runs(stored)
+    if runs[0].folder != path:
+        for run in runs:
+            ExperimentFolder(run.folder, "run").commit(run.as_bytes())
+        seeds = ExperimentFolder(path, "seeds")
+        seeds.commit(seeds_bytes(runs))
+        write_config(seeds, run_config(runs, path))
+
+
+def _delete_runs(folders: list[Path]) -> None:
+    for folder in folders:
+        ExperimentFolder(folder, "run").begin(None)
 
 
 def _train(plans: list["RunPlan"], executor: Executor | None, progress: Progress) -> None:
-    from zoo_bridge.training.loop import is_done, train_run
-    from zoo_bridge.training.remote import train_remotely
+    from zoo_bridge.training import loop
 
-    # A single run is opened even if it is done, since that brings back a lost policy.
-    pending = [plan for plan in plans if len(plans) == 1 or not is_done(plan.run)]
+    pending = list(filter(loop.needs_work, plans))
+    for run in (plan.run for plan in plans if plan not in pending):
+        folder = ExperimentFolder(run.folder, "run")
+        write_config(folder, run_config([run], run.folder))
+        folder.commit(run.as_bytes())
     if executor is None:
         for plan in pending:
-            if not train_run(plan, progress):
-                break
-    else:
-        for run in train_remotely(pending, executor):
-            if progress(run, run.steps) is False:
-                break
+            if not loop.train_run(plan, progress):
+                return
+        return
+    # A run's files travel with its task, so that no disk is shared.
+    tasks = ((plan, loop.read_files(plan)) for plan in pending)
+    for index, files in as_completed(executor, loop.train_elsewhere, tasks):
+        loop.write_files(pending[index], files)
+        run = pending[index].run
+        run.history = read_run(run.folder).history
+        write_config(ExperimentFolder(run.folder, "run"), run_config([run], run.folder))
+        if progress(run, run.steps) is False:
+            return

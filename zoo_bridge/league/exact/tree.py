@@ -23,7 +23,7 @@ from zoo_bridge.league.exact.tracing import concatenate, in_chunks, take, uses_k
 from zoo_bridge.policies.base import Policy
 from zoo_bridge.policies.lookup import observation_code
 from zoo_bridge.selfplay.outcome import not_finite, side_outcomes
-from zoo_bridge.training.fingerprint import cached_by_game
+from zoo_bridge.storage.signature import cached_by_game
 
 MAX_HISTORIES = 1_000_000
 MAX_DEPTH = 1_000

@@ -264,6 +264,11 @@ class GameRecipe:
         return list(self.wrappers[by_make:])
 
     @property
+    def views(self) -> list[WrapperSpec]:
+        """Those `wrappers` that only change what a policy sees."""
+        return [one for one in self.wrappers if _name_of(one) in _VIEWS]
+
+    @property
     def needs_game(self) -> bool:
         """Whether `env` works only once the game is `given`."""
         if self._game is not None:

@@ -5,6 +5,7 @@ import contextlib
 import numpy as np
 
 from zoo_bridge.core.errors import UnsupportedError, whole_number
+from zoo_bridge.experiments import Populations
 from zoo_bridge.league.exact.values import is_enumerable, nash_conv
 from zoo_bridge.league.league import Iteration, League, game_settings
 from zoo_bridge.league.meta_game import GameLike, MetaGame, PoolLike, pools_in, set_mixture, thinned
@@ -14,7 +15,6 @@ from zoo_bridge.league.table import PayoffTable
 from zoo_bridge.selfplay.matches import MAX_EPISODES
 from zoo_bridge.selfplay.teams import TeamsLike
 from zoo_bridge.training.executors import Executor
-from zoo_bridge.training.run import Populations
 
 
 def review(
