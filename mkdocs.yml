@@ -40,6 +40,7 @@ nav:
       - opponents.md
       - matchmaking.md
       - league.md
+      - reports.md
       - ray.md
       - formats.md
   - Results:

@@ -6,6 +6,7 @@ import pytest
 import zoo_bridge as zb
 from tests.league.players import playing, pool_of
 from zoo_bridge.league import cross_play, nash_conv_lower_bound, payoff_table, solve
+from zoo_bridge.report import Estimate
 
 # The row wins with its first action and loses with its second, whatever the column does.
 BET = zb.make("zoo/matrix", payoffs=[[1, 1], [-1, -1]])
@@ -21,6 +22,12 @@ def assert_covers(held, most=1.0):
 
 def copies(game, count, *shares):
     return pool_of(game, {str(index): playing(*shares) for index in range(count)})
+
+
+@pytest.mark.parametrize("seeds", [2, 3, 5, 30])
+def test_means_over_seeds(seeds):
+    estimate = Estimate.of(np.random.default_rng(0).normal(7, 3, (seeds, 10_000)))
+    assert_covers((estimate.low <= 7) & (estimate.high >= 7), 0.96)
 
 
 @pytest.mark.parametrize(
@@ -60,8 +67,10 @@ def test_cross_play_and_its_means(left):
     pool, truth = copies(MEETING, 4, left, 1 - left), left**2 + (1 - left) ** 2
     results = [cross_play(MEETING, pool, 200, seed) for seed in range(100)]
     assert_covers([abs(one.mean - truth) <= one.margin for one in results])
-    for means in zip(*((one.on_diagonal, one.off_diagonal) for one in results), strict=True):
-        assert_covers([abs(mean.value - truth) <= 1.96 * mean.standard_error for mean in means])
+    for diagonal in (True, False):
+        means = [(one.on_diagonal if diagonal else one.off_diagonal).value for one in results]
+        margins = [one.margin_of_mean(diagonal) for one in results]
+        assert_covers(abs(np.subtract(means, truth)) <= margins)
 
 
 @pytest.mark.sweep

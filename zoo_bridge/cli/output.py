@@ -44,6 +44,24 @@ def say(text: str) -> None:
     HEARTBEAT.printed()
 
 
+def say_table(rows: Sequence[Sequence[object]]) -> None:
+    """Print a row of headings and the others. Long cells wrap only on a terminal; none is cut."""
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    cells = [[Text(_safe(cell)) for cell in row] for row in rows]
+    columns = [Column(heading, overflow="fold") for heading in cells[0]]
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in cells[1:]:
+        table.add_row(*row)
+    console = Console(width=None if sys.stdout.isatty() else 2**20)
+    with console.capture() as drawn:
+        console.print(table)
+    print(*map(str.rstrip, drawn.get().splitlines()), sep="\n", flush=True)
+    HEARTBEAT.printed()
+
+
 def nash_conv_text(value: float) -> str:
     """Three digits, with what rounding leaves of an exact 0 as 0."""
     return f"{round(value, 9):z.3g}"

@@ -7,10 +7,10 @@ import typer
 
 from zoo_bridge.cli import options as shared_options
 from zoo_bridge.cli.options import assignments, counting
-from zoo_bridge.cli.output import progress, show
+from zoo_bridge.cli.output import progress, say, say_table, show
 
 if TYPE_CHECKING:
-    from zoo_bridge.league import Report, Summary
+    from zoo_bridge.report import Report
 
 
 def report(
@@ -27,6 +27,7 @@ def report(
     ] = None,
     game: shared_options.SourceGame = None,
     options: shared_options.GameOptions = None,
+    other_game: shared_options.OtherGame = False,
     episodes: Annotated[int, counting("Episodes for each pair of policies.")] = 200,
     replay: Annotated[bool, typer.Option(help="Show one episode, if the game renders.")] = True,
     seed: shared_options.Seed = 0,
@@ -36,39 +37,35 @@ def report(
     """Write learning curves, scores and payoffs as HTML and CSV."""
     game_options = assignments(options)
     with progress("Writing the report"):
-        from zoo_bridge.league import make_report
+        from zoo_bridge.report import make_report
 
         written = make_report(
             folder,
             out,
             game=game,
             options=game_options,
+            other_game=other_game,
             episodes=episodes,
             replay=replay,
             seed=seed,
             overwrite=overwrite,
         )
     if not as_json:
-        _print_scores(written.summaries)
+        _print_tables(written)
     show(_result(written), _rows(written), as_json)
 
 
-def _print_scores(summaries: "list[Summary]") -> None:
-    from zoo_bridge.league.report.summary import score_note, score_table
-    from zoo_bridge.training.plots import printable
+def _print_tables(written: "Report") -> None:
+    from zoo_bridge.report.sections import run_tables
 
-    table = [list(map(printable, row)) for row in score_table(summaries)]
-    if not table:
-        return
-    # A row for each figure, since games have more of those than a terminal has room for columns.
-    widths = [max(map(len, column)) for column in table]
-    for cells in zip(*table, strict=True):
-        print("  ".join(map(str.ljust, cells, widths)).rstrip())
-    print(score_note(summaries), end="\n\n")
+    for section in run_tables(written.summaries, written.differences):
+        headings, *rows = section.table or [[""]]
+        say_table([[section.heading, *headings[1:]], *rows])
+        say(f"{section.note}\n")
 
 
 def _rows(written: "Report") -> dict[str, object]:
-    from zoo_bridge.league.report.sections import cross_play_facts
+    from zoo_bridge.report.sections import cross_play_facts
 
     several = len(written.cross_play) > 1
     rows: dict[str, object] = {
@@ -94,6 +91,8 @@ def _result(written: "Report") -> dict[str, Any]:
             "columns": matrix.table.column_ids,
             "mean": matrix.mean,
             "standard_error": matrix.standard_error,
+            "margin": matrix.margin,
+            "left_out": matrix.left_out,
             "on_diagonal": matrix.on_diagonal and matrix.on_diagonal._asdict(),
             "off_diagonal": matrix.off_diagonal and matrix.off_diagonal._asdict(),
         }
@@ -103,5 +102,7 @@ def _result(written: "Report") -> dict[str, Any]:
         "file": written.file,
         "csv": written.csv_files,
         "scores": scores,
+        "differences": written.differences,
         "cross_play": matrices,
+        "notes": written.notes,
     }

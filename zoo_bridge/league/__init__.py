@@ -1,4 +1,7 @@
-"""The game between policies: payoff tables, equilibria, exploitability, PSRO and reports."""
+"""The game between policies: payoff tables, equilibria, exploitability and PSRO."""
+
+import importlib
+from typing import Any
 
 from zoo_bridge.experiments.leagues import Iteration
 from zoo_bridge.league.exact.values import BestResponse, best_response, nash_conv
@@ -21,7 +24,6 @@ __all__ = [
     "SOLVERS",
     "BestResponse",
     "CrossPlay",
-    "Estimate",
     "Executor",
     "InProcess",
     "Iteration",
@@ -30,27 +32,26 @@ __all__ = [
     "MeanReturn",
     "PayoffTable",
     "RayExecutor",
-    "Report",
     "ResponseTask",
     "SB3Oracle",
-    "Summary",
     "best_response",
     "cross_play",
-    "make_report",
     "nash_conv",
     "nash_conv_lower_bound",
     "payoff_table",
     "play",
-    "plot_cross_play",
-    "plot_curves",
-    "plot_exploitability",
-    "plot_mixtures",
-    "plot_payoffs",
-    "plot_ratings",
     "psro",
     "ratings",
     "replay",
     "review",
     "solve",
-    "write_report",
 ]
+
+_IN_REPORT = ("Estimate", "Report", "Summary", "make_report", "write_report")
+
+
+def __getattr__(name: str) -> Any:
+    # Reports are built on this package, so it can offer them only once it is imported itself.
+    if name in _IN_REPORT or name.startswith("plot_"):
+        return getattr(importlib.import_module("zoo_bridge.report"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -33,10 +33,12 @@ class CrossPlay:
     Attributes:
         table: The policies' ids, and the returns of each part of the team.
         teams: The agents that the rows play, and those that the columns play.
+        left_out: The ids of the population's policies that are not in the matrix.
     """
 
     table: PayoffTable
     teams: Teams
+    left_out: tuple[str, ...] = ()
 
     @property
     def mean(self) -> np.ndarray:
@@ -56,18 +58,29 @@ class CrossPlay:
     @property
     def on_diagonal(self) -> MeanReturn | None:
         """The mean of self-play. None if the rows and the columns are other policies."""
-        if self.table.row_ids != self.table.column_ids:
-            return None
-        return self._mean_of(np.eye(len(self.table.row_ids), dtype=bool))
+        return self._mean_of(self._pairs(diagonal=True))
 
     @property
     def off_diagonal(self) -> MeanReturn | None:
         """The mean of all the pairs that are not self-play. None if there is no such pair."""
-        pairs = np.ones(self.table.mean.shape, bool)
-        if self.table.row_ids == self.table.column_ids:
-            np.fill_diagonal(pairs, False)
+        return self._mean_of(self._pairs(diagonal=False))
+
+    def margin_of_mean(self, diagonal: bool) -> float:
+        """Half the width of the 95% interval around one of those two means.
+
+        Args:
+            diagonal: Whether it is `on_diagonal`, or else `off_diagonal`.
+        """
+        pairs = self._pairs(diagonal)
+        return float(np.linalg.norm(self.margin[pairs]) / pairs.sum()) if pairs.any() else np.nan
+
+    def _pairs(self, diagonal: bool) -> np.ndarray:
+        rows, columns = np.indices(self.mean.shape)
+        own = (rows == columns) & (self.table.row_ids == self.table.column_ids)
+        if diagonal:
+            return own
         # The table of one population has each game on both sides of the diagonal.
-        return self._mean_of(pairs if self.table.sides else np.triu(pairs))
+        return ~own if self.table.sides else np.triu(~own)
 
     def _per_agent(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         columns = np.where(np.isnan(columns), rows, columns)  # the first release kept no errors
@@ -131,7 +144,9 @@ def cross_play(
     teams = {_name(agents): agents for agents in (game.agents[:half], game.agents[half:])}
     players = dict.fromkeys(teams, thinned(pool, game, None, teams, most))
     table = payoff_table(game, players, episodes, seed, teams=teams, executor=executor)
-    return CrossPlay(table, teams)
+    return CrossPlay(
+        table, teams, (*(name for name in pool if name not in table.row_ids), *pool.lost)
+    )
 
 
 def _name(agents: tuple[str, ...]) -> str:

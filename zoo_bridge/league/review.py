@@ -43,7 +43,8 @@ def review(
         executor: Where blocks of pairs are played.
 
     Returns:
-        A league in memory, with an iteration for each policy that was taken.
+        A league in memory, with an iteration for each policy that was taken. Its
+        `settings` list the others as `left_out`, and those that the pool has `lost`.
 
     Raises:
         IncompatibleError: A population is for other spaces or another side.
@@ -80,12 +81,15 @@ def review(
                 seconds=0.0,
             )
         )
+    taken = list(zip(meta_game.two_pools(), pools_in(pools), strict=False))
     settings = {
         **game_settings(game, teams, meta_game.shared),
         "oracle": None,
         "solver": "nash",
         "episodes": None if table.exact else episodes,
         "seed": seed,
+        "left_out": [name for whole, ids in taken for name in whole if name not in ids],
+        "lost": [name for whole, _ in taken for name in whole.lost],
     }
     return League.of(pools, table, history, settings)
 

@@ -88,7 +88,7 @@ class OwnedFiles:
             kept = next(other for other in others if not os.path.lexists(other))
             with reporting(self.folder):
                 path.rename(kept)
-            warnings.warn(f"{path} had been changed, and is kept as {kept.name}.", stacklevel=2)
+            warnings.warn(f"{path} may have changed, and is kept as {kept.name}.", stacklevel=2)
 
     @contextlib.contextmanager
     def writing(self, *names: str) -> Iterator[None]:

@@ -71,6 +71,17 @@ def unlisted_files(folder: Path) -> list[str]:
     return names
 
 
+def is_unlisted_report(path: Path) -> bool:
+    """Whether it begins as a report's page or table did, before a list said which are ours."""
+    marks = (b'<meta name="generator" content="zoo_bridge">', b'"folder","side","opposition"')
+    if not path.is_file():
+        return False
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        start = file.read(1000)
+        return any(mark in start for mark in marks)
+    return False
+
+
 def _pool_files(folder: Path, name: str, own_ids: str) -> list[str]:
     """None if the pool is lost, or if somebody has added a policy to it."""
     try:

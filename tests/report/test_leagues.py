@@ -11,14 +11,14 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from zoo_bridge.league.report.plots import plot_side_returns
 
 import zoo_bridge as zb
 from tests.cli.games import Agree
 from tests.league.players import playing, pool_of
 from zoo_bridge import league as leagues
 from zoo_bridge.league import payoff_table, psro, ratings, replay, review, write_report
-from zoo_bridge.policies import JaxPolicy
+from zoo_bridge.policies import JaxPolicy, RandomPolicy
+from zoo_bridge.report.plots import plot_side_returns
 from zoo_bridge.selfplay import Population
 
 RPS = zb.make("zoo/rock_paper_scissors")
@@ -42,8 +42,8 @@ onload = async () => {
   const visible = () => all("#replay img").filter((img) => img.offsetWidth).map((img) => img.alt);
   const found = {
     title: page.title,
-    ids: all("td.id").map((cell) => cell.textContent),
-    tags: all(".tag").map((tag) => tag.textContent),
+    ids: all("section > .scroll th[scope]").map((cell) => cell.textContent),
+    tags: all("section > .scroll td:last-child").map((tag) => tag.textContent),
     scripts: all("script").length,
     decoded: all("img").map((img) => img.naturalWidth > 0),
     overflows: page.documentElement.scrollWidth > page.documentElement.clientWidth,
@@ -115,7 +115,7 @@ def test_the_plots_show_the_numbers_of_the_league():
     np.testing.assert_array_equal(axes.images[0].get_array(), table.mean)
     assert tuple(label.get_text() for label in axes.get_xticklabels()) == table.column_ids
     for axes, elo in zip(leagues.plot_ratings(table).axes, ratings(table), strict=True):
-        np.testing.assert_array_equal(axes.lines[0].get_ydata(), elo)
+        np.testing.assert_array_equal(axes.lines[0].get_ydata(), elo - elo[0])  # random play
     shares = leagues.plot_mixtures(league).axes[1].images[0].get_array()
     assert shares[:, -1].tolist() == [last.mixtures[1].get(name, 0) for name in table.column_ids]
     (line,) = leagues.plot_exploitability(league).axes[0].lines
@@ -135,6 +135,49 @@ def test_a_review_shows_a_cycle_and_labels_what_is_only_a_bound():
     assert line.get_label() == "lower bound"
     assert (pool.attachments, pool.spec.meta_data.get("prob_list")) == ({}, None)
     assert review(RPS, pool, 2, most=2).table.row_ids == ("r", "s")
+
+
+@pytest.mark.parametrize("payoffs", [[[1, -1], [-1, 1]], [[(1, 3), (0, 0)], [(0, 0), (3, 1)]]])
+def test_noise_stays_pale_and_an_effect_does_not(payoffs):
+    game = zb.make("zoo/matrix", payoffs=payoffs)
+
+    def farthest_from_neutral(*shares):
+        pool = pool_of(game, {str(i): playing(p, 1 - p) for i, p in enumerate(shares)})
+        table = payoff_table(game, dict.fromkeys(game.teams, pool), 200)
+        (image,) = leagues.plot_payoffs(table).axes[0].images
+        return abs(2 * image.norm(table.mean) - 1).max()
+
+    assert farthest_from_neutral(0.5, 0.5, 0.5, 0.5) < 0.5
+    assert farthest_from_neutral(0, 0.5, 0.5, 1) == pytest.approx(1)
+
+
+def test_ratings_count_from_random_play_on_a_scale_that_dwarfs_noise():
+    pool = pool_of(RPS, {"rock": playing(1, 0, 0), "random": RandomPolicy()})
+    (axes,) = leagues.plot_ratings(payoff_table(RPS, pool, 200)).axes
+    assert (axes.lines[0].get_ydata()[1], axes.get_ylabel()) == (0, "Elo, random = 0")
+    assert np.ptp(axes.get_ylim()) == pytest.approx(200)
+
+
+def test_policies_that_do_not_play_are_named(tmp_path):
+    pool = pool_of(RPS, {name: playing(1, 0, 0) for name in ("old", "middling", "new")})
+    write_report(tmp_path / "report.html", review(RPS, pool, most=2))
+    assert "did not play: middling." in (tmp_path / "report.html").read_text()
+    result = leagues.cross_play(RPS, pool, 2, most=2)
+    assert result.left_out == ("middling",)
+    assert leagues.plot_cross_play(result).axes[0].get_title("left") == "2 of 3 policies"
+
+
+def test_a_page_replaces_only_an_unchanged_report(tmp_path):
+    page = tmp_path / "report.html"
+    for title in ("first", "second"):
+        write_report(page, None, title=title)
+    page.write_text(annotated := page.read_text().replace("second", "for the paper"))
+    with pytest.raises(zb.ZooBridgeError, match="has been changed"):
+        write_report(page, None)
+    assert page.read_text() == annotated
+    with pytest.warns(UserWarning, match="report.kept.html"):
+        write_report(page, None, overwrite=True)
+    assert (tmp_path / "report.kept.html").read_text() == annotated
 
 
 def test_one_policy_makes_a_report(tmp_path):
@@ -157,7 +200,7 @@ def test_unequal_sides_get_a_table_each_with_error_bars_and_no_ratings(tmp_path)
         "Payoffs of player_1",
         "Policies of player_0",
     ]
-    mean, margin = sampled.column_mean[0, 1], 1.984 * sampled.column_standard_error[0, 1]
+    mean, margin = sampled.column_mean[0, 1], sampled.column_margin[0, 1]
     assert f"{mean:.2f} ± {margin:.2f}" in page
     assert "Elo" not in page
     axes = leagues.plot_payoffs(sampled, "player_1").axes[0]
