@@ -9,8 +9,8 @@ unexport PYTHONDONTWRITEBYTECODE
 QUICK := tests/core tests/test_check.py tests/suites/own tests/tuning/test_kernel.py tests/adapters/test_resuming.py \
 	tests/runner/test_packing.py tests/adapters/test_vector.py tests/adapters/test_sb3.py \
 	tests/adapters/test_single.py tests/wrappers/test_rewards.py tests/policies/test_jax_policies.py \
-	tests/selfplay/test_evaluation.py tests/selfplay/population/test_spec.py \
-	tests/selfplay/population/storage/test_saving.py \
+	tests/selfplay/test_evaluation.py tests/pools/test_spec.py \
+	tests/pools/test_saving.py \
 	tests/league/test_solvers.py tests/cli/test_basics.py
 
 .PHONY: demo test test-quick lint test-all test-learning test-matrix test-install docs bench bench-learning

@@ -6,7 +6,7 @@ import pytest
 import zoo_bridge as zb
 from tests.adapters.games import Clock
 from zoo_bridge.fused import FusedPPO
-from zoo_bridge.selfplay.population import GameRecipe
+from zoo_bridge.pools import GameRecipe
 from zoo_bridge.training.defaults import default_settings
 from zoo_bridge.training.games import for_training, learnable_recipes, offers_shaping
 from zoo_bridge.training.learner import ShapingSchedule

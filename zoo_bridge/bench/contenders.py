@@ -15,7 +15,7 @@ from zoo_bridge.bench.timing import Play
 from zoo_bridge.core import Env
 from zoo_bridge.core.memory import bytes_of, require_memory
 from zoo_bridge.core.spaces import bounds
-from zoo_bridge.selfplay.teams import first_shapes
+from zoo_bridge.pools.teams import first_shapes
 from zoo_bridge.tuning import kernel_jit, vectorized
 
 PURE_JAX, LIMIT, PLAIN_LOOP = "pure JAX", "the limit", "plain loop"

@@ -23,7 +23,7 @@ def list_ids(
 
 def info(env_id: GameId, options: GameOptions = None, as_json: AsJson = False) -> None:
     """Describe a game's agents, sides and spaces."""
-    from zoo_bridge.selfplay.teams import first_shapes
+    from zoo_bridge.pools.teams import first_shapes
 
     game = zb.make(env_id, **assignments(options))
     masked = first_shapes(game)[1].action_mask

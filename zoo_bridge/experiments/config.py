@@ -23,7 +23,7 @@ from zoo_bridge.experiments.settings import (
     flat_ppo,
     whole,
 )
-from zoo_bridge.selfplay.population import GameRecipe
+from zoo_bridge.pools import GameRecipe
 from zoo_bridge.storage.files import read_limited
 from zoo_bridge.suites.registry import names_code, unsafe_options
 from zoo_bridge.wrappers.records import wrapper_call

@@ -13,9 +13,7 @@ from itertools import count, takewhile
 from pathlib import Path
 
 from zoo_bridge.core.errors import InvalidArgumentError, StorageError
-from zoo_bridge.selfplay.population import Population
-from zoo_bridge.selfplay.population.storage import MANIFEST, read_manifest
-from zoo_bridge.selfplay.population.storage.weights import is_intact
+from zoo_bridge.pools import MANIFEST, Population
 from zoo_bridge.storage.documents import MAX_DOCUMENT_BYTES
 from zoo_bridge.storage.files import only_writer, read_limited, reporting, write_atomically
 from zoo_bridge.storage.owned import OwnedFiles
@@ -100,17 +98,6 @@ def already_there(folder: Path) -> StorageError:
 def pool_files(name: str) -> list[str]:
     """What saving a pool writes, as `OwnedFiles` names it."""
     return [f"{name}/{MANIFEST}", f"{name}/.lock", f"{name}/weights/*.safetensors"]
-
-
-def is_whole_pool(folder: Path, *needed: str) -> bool:
-    """Whether it has a manifest with those ids, and every weight file that this lists."""
-    try:
-        entries = read_manifest(folder).entries
-    except StorageError:
-        return False
-    checksums = filter(None, (entry.policy.checksum for entry in entries))
-    listed = set(needed) <= {entry.id for entry in entries}
-    return listed and all(is_intact(folder, checksum) for checksum in checksums)
 
 
 class ExperimentFolder(OwnedFiles):

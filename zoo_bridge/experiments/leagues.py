@@ -8,8 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from zoo_bridge.core.errors import StorageError
 from zoo_bridge.experiments.folder import RECORDS
 from zoo_bridge.experiments.settings import MAX_LEAGUE_POLICIES
-from zoo_bridge.selfplay.population import GameRecipe
-from zoo_bridge.selfplay.population.storage import normalized
+from zoo_bridge.pools import GameRecipe, normalized
 from zoo_bridge.storage.documents import Format, is_rounded_distribution
 from zoo_bridge.storage.records import Record
 

@@ -25,12 +25,11 @@ from zoo_bridge.experiments.scoring import evaluate_to_end
 from zoo_bridge.policies import Policy, RandomPolicy
 from zoo_bridge.policies.coercion import as_greedy
 from zoo_bridge.policies.inputs import with_training_wrappers
+from zoo_bridge.pools import LATEST, GameRecipe, Population
+from zoo_bridge.pools.teams import Teams, side_index
 from zoo_bridge.selfplay import Evaluation
 from zoo_bridge.selfplay.evaluation import joined
 from zoo_bridge.selfplay.matches import MAX_EPISODES
-from zoo_bridge.selfplay.population import GameRecipe, Population
-from zoo_bridge.selfplay.snapshots import LATEST
-from zoo_bridge.selfplay.teams import Teams, side_index
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,8 +14,8 @@ from zoo_bridge.core.errors import StorageError
 from zoo_bridge.experiments.folder import RECORDS, numbered_folders
 from zoo_bridge.experiments.scoring import Score
 from zoo_bridge.experiments.settings import Settings
-from zoo_bridge.selfplay.population import Folder, GameRecipe, Population
-from zoo_bridge.selfplay.teams import Teams
+from zoo_bridge.pools import Folder, GameRecipe, Population
+from zoo_bridge.pools.teams import Teams
 from zoo_bridge.storage import upgrade
 from zoo_bridge.storage.documents import Format
 from zoo_bridge.storage.files import as_folder

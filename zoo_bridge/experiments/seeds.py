@@ -11,7 +11,7 @@ from zoo_bridge.core.errors import IncompatibleError, StorageError
 from zoo_bridge.experiments.folder import RECORDS, seed_folders
 from zoo_bridge.experiments.run import Run, read_run
 from zoo_bridge.experiments.settings import first_difference
-from zoo_bridge.selfplay.population import Folder
+from zoo_bridge.pools import Folder
 from zoo_bridge.storage.documents import Format
 from zoo_bridge.storage.files import as_folder, require_no_link
 from zoo_bridge.storage.records import Record

@@ -19,9 +19,7 @@ from zoo_bridge.experiments.lineup import RANDOM_PLAY, Lineup, Member, Sides, si
 from zoo_bridge.experiments.run import RANDOM, Run
 from zoo_bridge.experiments.seeds import read_runs
 from zoo_bridge.policies import Policy, as_policy, from_sb3
-from zoo_bridge.selfplay.population import GameRecipe, Population
-from zoo_bridge.selfplay.population.storage import StoredPool, read_manifest, read_policy
-from zoo_bridge.selfplay.snapshots import LATEST
+from zoo_bridge.pools import LATEST, GameRecipe, Manifest, Population, read_manifest, read_policy
 from zoo_bridge.storage.signature import fingerprint
 from zoo_bridge.suites.registry import env_ids, names_code
 
@@ -162,7 +160,7 @@ def _opened(source: object) -> Lineup:
     if isinstance(source, Population | Mapping):
         pools = _by_side(source)
         lineup = Lineup(label, "object", sides_of_pools(pools))
-        return _with_game(lineup, next(iter(pools.values()))._stored([]))
+        return _with_game(lineup, next(iter(pools.values()))._header())
     if not isinstance(source, str | os.PathLike):
         policy = as_policy(source)
         return Lineup(label, "object", {None: {"policy": Member(lambda: policy)}})
@@ -215,7 +213,7 @@ def _open_runs(label: str, path: Path) -> Lineup:
             pool = _manifest(folder, "run")
             notes += _lost_notes(folder, pool)
             own = sides.setdefault(pool.side, {})
-            tags = {entry.id: entry.tags for entry in pool.entries}
+            tags = {entry.id: entry.tags for entry in pool.policies}
             for name in dict.fromkeys([*tags, LATEST]):
                 member = _member(folder, name, "run", 0.0, tags.get(name, {}))
                 if name == LATEST:
@@ -235,13 +233,13 @@ def _open_league(label: str, path: Path) -> Lineup:
     for folder, pool, ids, shares in zip(
         folders, pools, stored.policies, last.mixtures, strict=True
     ):
-        tags = {entry.id: entry.tags for entry in pool.entries}
+        tags = {entry.id: entry.tags for entry in pool.policies}
         sides[pool.side] = {
             name: _member(folder, name, "league", shares.get(name, 0.0), tags.get(name, {}))
             for name in ids
         }
     teams = dict(zip(stored.settings.sides, map(tuple, stored.settings.teams), strict=True))
-    first = dataclasses.replace(pools[0], recipe=stored.recipe(pools[0].recipe, path))
+    first = pools[0].model_copy(update={"recipe": stored.recipe(pools[0].recipe, path)})
     return _with_game(Lineup(label, "league", sides, _teams=teams), first)
 
 
@@ -262,16 +260,16 @@ def _fixed_pool(run: Run) -> Lineup:
     return Lineup(str(run.settings.against), "pool", sides)
 
 
-def _stored_sides(folder: Path, pool: StoredPool[Any]) -> Sides:
-    shares = pool.probabilities or [1 / len(pool.entries) for _ in pool.entries]
+def _stored_sides(folder: Path, pool: Manifest) -> Sides:
+    shares = pool.mixture.shares.values()
     members = {
         entry.id: _member(folder, entry.id, "pool", share, entry.tags)
-        for entry, share in zip(pool.entries, shares, strict=True)
+        for entry, share in zip(pool.policies, shares, strict=True)
     }
     return {pool.side: members} if members else {}
 
 
-def _with_game(lineup: Lineup, pool: StoredPool[Any]) -> Lineup:
+def _with_game(lineup: Lineup, pool: Manifest) -> Lineup:
     if not lineup.sides:
         raise InvalidArgumentError(f"{lineup.label} holds no policy. Give a source that does.")
     recipe = pool.recipe or (GameRecipe(pool.game) if pool.game else None)
@@ -292,7 +290,7 @@ def _with_doubt(lineup: Lineup, path: Path) -> Lineup:
     return dataclasses.replace(lineup, notes=(*lineup.notes, note))
 
 
-def _manifest(folder: Path, kind: str) -> StoredPool[Any]:
+def _manifest(folder: Path, kind: str) -> Manifest:
     try:
         return read_manifest(folder)
     except StorageError as error:
@@ -310,7 +308,7 @@ def _member(folder: Path, name: str, kind: str, weight: float, tags: Mapping[str
     return Member(read, weight, tags)
 
 
-def _lost_notes(folder: Path, pool: StoredPool[Any]) -> list[str]:
+def _lost_notes(folder: Path, pool: Manifest) -> list[str]:
     return [f"{folder} has lost the policies {list(pool.lost)}."] if pool.lost else []
 
 

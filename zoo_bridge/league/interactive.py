@@ -12,8 +12,8 @@ from zoo_bridge.core import Env
 from zoo_bridge.core.errors import UnsupportedError, unknown_id, whole_number
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.league.meta_game import GameLike, MetaGame, PoolLike
+from zoo_bridge.pools.teams import TeamsLike, checked_teams, plain_game
 from zoo_bridge.selfplay import OpponentWrapper, Population
-from zoo_bridge.selfplay.teams import TeamsLike, checked_teams, plain_game
 
 _QUIT = ("q", "quit", "exit")
 # For the planes of a board. By convention, the first two are the player's and the opponent's.

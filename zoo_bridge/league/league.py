@@ -18,9 +18,16 @@ from zoo_bridge.experiments.folder import RECORDS, ExperimentFolder, pool_files
 from zoo_bridge.experiments.leagues import LEAGUE_FORMAT, Iteration, read_league
 from zoo_bridge.league.meta_game import pools_in, set_mixture
 from zoo_bridge.league.table import PayoffTable, attached, restricted
-from zoo_bridge.selfplay.population import Folder, GameRecipe, PolicySource, Population
-from zoo_bridge.selfplay.population.storage import MANIFEST, DamagedPoolError, read_manifest
-from zoo_bridge.selfplay.teams import Teams
+from zoo_bridge.pools import (
+    MANIFEST,
+    DamagedPoolError,
+    Folder,
+    GameRecipe,
+    PolicySource,
+    Population,
+    read_manifest,
+)
+from zoo_bridge.pools.teams import Teams
 from zoo_bridge.storage.files import as_folder
 
 POOL_FOLDERS = ("pool_0", "pool_1")
@@ -111,7 +118,7 @@ class League:
         settings = dict(stored.settings)
         if stored.settings.oracle_settings is None:
             del settings["oracle_settings"]
-        tags = [{entry.id: dict(entry.tags) for entry in pool.entries} for pool in manifests]
+        tags = [{entry.id: dict(entry.tags) for entry in pool.policies} for pool in manifests]
         pools = partial(_read_pools, path, table.sides, ids, history[-1], policies)
         recipe = stored.recipe(manifests[0].recipe, path)
         return cls(settings, stored.meta_data, history, table, tags, pools, recipe)

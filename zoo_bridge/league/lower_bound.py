@@ -9,8 +9,8 @@ from zoo_bridge.core.seeds import Stream, derived_seed
 from zoo_bridge.league.meta_game import GameLike, MetaGame, Mixture, PoolLike
 from zoo_bridge.league.oracles import OracleLike, find_oracle, responses
 from zoo_bridge.policies import Policy
+from zoo_bridge.pools.teams import TeamsLike
 from zoo_bridge.selfplay.matches import MAX_EPISODES, play_matches
-from zoo_bridge.selfplay.teams import TeamsLike
 from zoo_bridge.training.executors import Executor
 
 

@@ -14,8 +14,8 @@ from zoo_bridge.core.errors import (
 )
 from zoo_bridge.experiments import Populations
 from zoo_bridge.policies import Policy
-from zoo_bridge.selfplay.population import Population
-from zoo_bridge.selfplay.teams import Teams, TeamsLike, checked_teams, plain_game
+from zoo_bridge.pools import Population
+from zoo_bridge.pools.teams import Teams, TeamsLike, checked_teams, plain_game
 
 GameLike = Env | str | Any  # an id, or a suite's own environment, as `zb.wrap` takes them
 # A population, a `StrategySpec`, anything that `Population.add` takes, or one of those by side.
@@ -49,7 +49,7 @@ class MetaGame(NamedTuple):
         for side, pool in pools.items():
             _require_fit(game, side, sides[side], pool, shared=not isinstance(players, Mapping))
             if by_id:  # an id stands for the defaults, which may not be the pool's options
-                pool._warn_of_another(game)
+                pool.require_game(game)
         return cls(game, sides, pools, not isinstance(players, Mapping))
 
     @property

@@ -21,10 +21,10 @@ from zoo_bridge.experiments.settings import MODEL_CHOICES, LearnerSettings
 from zoo_bridge.league.exact.values import respond
 from zoo_bridge.league.meta_game import MetaGame, Mixture
 from zoo_bridge.policies import HostPolicy, Policy, as_policy, from_sb3
+from zoo_bridge.pools import Population
+from zoo_bridge.pools.teams import Teams
 from zoo_bridge.runner.runner import MAX_COPIES
 from zoo_bridge.selfplay.opponents import OpponentWrapper
-from zoo_bridge.selfplay.population import Population
-from zoo_bridge.selfplay.teams import Teams
 from zoo_bridge.storage.signature import fingerprint
 from zoo_bridge.training.defaults import default_settings
 from zoo_bridge.training.executors import Executor, InProcess

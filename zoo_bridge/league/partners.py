@@ -9,8 +9,8 @@ from zoo_bridge.core.errors import InvalidArgumentError, UnsupportedError
 from zoo_bridge.league.meta_game import GameLike, thinned
 from zoo_bridge.league.payoffs import payoff_table
 from zoo_bridge.league.table import PayoffTable
-from zoo_bridge.selfplay.population import Population
-from zoo_bridge.selfplay.teams import Teams, plain_game
+from zoo_bridge.pools import Population
+from zoo_bridge.pools.teams import Teams, plain_game
 from zoo_bridge.training.executors import Executor
 
 

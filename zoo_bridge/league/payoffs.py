@@ -20,9 +20,9 @@ from zoo_bridge.league.table import (
     attached,
 )
 from zoo_bridge.policies import Policy
+from zoo_bridge.pools.teams import Teams, TeamsLike, first_shapes
 from zoo_bridge.selfplay.matches import MAX_EPISODES, play_matches
 from zoo_bridge.selfplay.outcome import WIN_FLAG, win_flag
-from zoo_bridge.selfplay.teams import Teams, TeamsLike, first_shapes
 from zoo_bridge.storage.signature import fingerprint
 from zoo_bridge.training.executors import Executor, InProcess
 

@@ -13,7 +13,7 @@ from zoo_bridge.league.league import League, holds_league
 from zoo_bridge.league.meta_game import sides_of
 from zoo_bridge.league.oracles import SB3Oracle
 from zoo_bridge.league.psro import psro
-from zoo_bridge.selfplay.population import GameRecipe
+from zoo_bridge.pools import GameRecipe
 from zoo_bridge.storage.records import validate
 from zoo_bridge.training.executors import Executor
 from zoo_bridge.training.games import learnable_recipes

@@ -62,9 +62,9 @@ from zoo_bridge.league.payoffs import payoff_table
 from zoo_bridge.league.solvers import Solver, find_solver, solve
 from zoo_bridge.league.table import PayoffTable, attach, attached
 from zoo_bridge.policies import RandomPolicy
+from zoo_bridge.pools import Folder, GameRecipe, PolicySource, Population
+from zoo_bridge.pools.teams import Teams, TeamsLike, plain_game
 from zoo_bridge.selfplay.matches import MAX_EPISODES
-from zoo_bridge.selfplay.population import Folder, GameRecipe, PolicySource, Population
-from zoo_bridge.selfplay.teams import Teams, TeamsLike, plain_game
 from zoo_bridge.storage.files import as_folder
 from zoo_bridge.storage.signature import fingerprint
 from zoo_bridge.training.executors import Executor

@@ -7,7 +7,7 @@ from scipy.special import expit, log_expit
 
 from zoo_bridge.core.errors import InvalidArgumentError
 from zoo_bridge.league.table import PayoffTable, checked_table
-from zoo_bridge.selfplay.matchmaking.results import ELO_PER_LOGIT
+from zoo_bridge.pools.matchmaking.results import ELO_PER_LOGIT
 
 # What an exact score counts as, and one that comes without a count.
 _GAMES_IF_UNKNOWN = 10_000

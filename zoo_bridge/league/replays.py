@@ -7,8 +7,8 @@ import numpy as np
 from zoo_bridge.core.errors import UnsupportedError, whole_number
 from zoo_bridge.core.seeds import Stream
 from zoo_bridge.league.meta_game import GameLike, MetaGame, PoolLike
+from zoo_bridge.pools.teams import TeamsLike, checked_teams, plain_game
 from zoo_bridge.selfplay.matches import replay_states
-from zoo_bridge.selfplay.teams import TeamsLike, checked_teams, plain_game
 
 
 def replay(

@@ -12,8 +12,8 @@ from zoo_bridge.league.meta_game import GameLike, MetaGame, PoolLike, pools_in, 
 from zoo_bridge.league.payoffs import payoff_table
 from zoo_bridge.league.solvers import solve
 from zoo_bridge.league.table import PayoffTable
+from zoo_bridge.pools.teams import TeamsLike
 from zoo_bridge.selfplay.matches import MAX_EPISODES
-from zoo_bridge.selfplay.teams import TeamsLike
 from zoo_bridge.training.executors import Executor
 
 

@@ -26,11 +26,11 @@ from zoo_bridge.experiments import (
     run_facts,
 )
 from zoo_bridge.league import CrossPlay, League
+from zoo_bridge.pools import Folder
 from zoo_bridge.report import matches, scores, sections
 from zoo_bridge.report.page import Page, require_free
 from zoo_bridge.report.scores import Measurement, Summary
 from zoo_bridge.selfplay.matches import MAX_EPISODES
-from zoo_bridge.selfplay.population import Folder
 from zoo_bridge.storage.files import as_folder
 from zoo_bridge.training.reward_structure import has_winners
 

@@ -8,10 +8,10 @@ from zoo_bridge.core.errors import InvalidArgumentError, StorageError
 from zoo_bridge.experiments import RANDOM, Lineup, Member, Run
 from zoo_bridge.experiments.scoring import bounded
 from zoo_bridge.league import CrossPlay, PayoffTable, cross_play, payoff_table, replay, review
+from zoo_bridge.pools import LATEST
 from zoo_bridge.report import sections
 from zoo_bridge.report.page import Page
 from zoo_bridge.report.scores import HEAD_TO_HEAD, Measurement
-from zoo_bridge.selfplay.snapshots import LATEST
 
 _REPLAY_STEPS = 150
 _MOST_SNAPSHOTS, _MOST_POLICIES = 8, 32  # in the cross-play matrix of one run, and of a pool

@@ -17,11 +17,9 @@ from zoo_bridge.core.errors import (
 )
 from zoo_bridge.core.wrapper import layers
 from zoo_bridge.policies.sb3.training import training_adapter
-from zoo_bridge.selfplay.matchmaking import Matchmaker, make_matchmaker
+from zoo_bridge.pools import LATEST, Folder, Population
+from zoo_bridge.pools.matchmaking import Matchmaker, make_matchmaker
 from zoo_bridge.selfplay.opponents import OpponentWrapper
-from zoo_bridge.selfplay.population import Folder, Population
-from zoo_bridge.selfplay.population.spec import make_newest
-from zoo_bridge.selfplay.snapshots import LATEST
 
 # Up to format version 2, the results were this attachment of the pool that the learner met.
 _EARLIER_RESULTS = "matchmaker"
@@ -198,7 +196,7 @@ class SelfPlayCallback(BaseCallback):
             self._last_snapshot = now if self.gate is not None else now - late
             self._games_since_snapshot = 0
         if self.latest:
-            make_newest(self.pool.spec, LATEST)  # matchmakers read ages from the order
+            self.pool._make_newest(LATEST)  # matchmakers read ages from the order
         self._rematch()
         if due:
             self._save()

@@ -16,11 +16,11 @@ from zoo_bridge.core.seeds import Stream
 from zoo_bridge.core.wrapper import layers
 from zoo_bridge.policies import NormalizedPolicy, Policy, RandomPolicy, as_policy
 from zoo_bridge.policies.inputs import with_training_wrappers
+from zoo_bridge.pools import PolicySource, Population
+from zoo_bridge.pools.teams import TeamsLike, opposing_teams, plain_game, require_bare
 from zoo_bridge.selfplay.matches import MAX_EPISODES, Matches, play_matches
 from zoo_bridge.selfplay.opponents.seating import Seating, assign_seats
 from zoo_bridge.selfplay.outcome import OutcomeRule, checked_rule, compare_returns, rule_gave_nan
-from zoo_bridge.selfplay.population import PolicySource, Population
-from zoo_bridge.selfplay.teams import TeamsLike, opposing_teams, plain_game, require_bare
 from zoo_bridge.wrappers import RunningNormalizeObservation
 
 _ARRAYS = ("returns", "outcomes", "lengths", "seats", "opponent_ids", "metrics")

@@ -23,15 +23,9 @@ from zoo_bridge.core.errors import (
 from zoo_bridge.core.seeds import Stream, key_at
 from zoo_bridge.core.sessions import is_pure, session_of
 from zoo_bridge.policies import Policy, as_policy
-from zoo_bridge.runner.views import Values
-from zoo_bridge.selfplay.opponents.groups import EntryRegistry, doubled_until
-from zoo_bridge.selfplay.opponents.policy_stack import PolicyStack
-from zoo_bridge.selfplay.opponents.seating import Seating
-from zoo_bridge.selfplay.opponents.turns import Fault, GameLoop
-from zoo_bridge.selfplay.outcome import not_finite, side_metrics, side_outcomes, side_returns
-from zoo_bridge.selfplay.population import Entry
-from zoo_bridge.selfplay.population.validation import require_finite
-from zoo_bridge.selfplay.teams import (
+from zoo_bridge.pools import Entry
+from zoo_bridge.pools.entries import require_finite
+from zoo_bridge.pools.teams import (
     Members,
     Role,
     TeamsLike,
@@ -39,6 +33,12 @@ from zoo_bridge.selfplay.teams import (
     first_shapes,
     require_bare,
 )
+from zoo_bridge.runner.views import Values
+from zoo_bridge.selfplay.opponents.groups import EntryRegistry, doubled_until
+from zoo_bridge.selfplay.opponents.policy_stack import PolicyStack
+from zoo_bridge.selfplay.opponents.seating import Seating
+from zoo_bridge.selfplay.opponents.turns import Fault, GameLoop
+from zoo_bridge.selfplay.outcome import not_finite, side_metrics, side_outcomes, side_returns
 from zoo_bridge.tuning import tuned_jit, vectorized
 from zoo_bridge.wrappers.records import wrappers_in_play
 

@@ -10,7 +10,7 @@ from jax import Array
 from zoo_bridge.core import Env, TimeStep
 from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError
 from zoo_bridge.core.node import PyTree, is_key
-from zoo_bridge.selfplay.teams import Teams, agent_rows
+from zoo_bridge.pools.teams import Teams, agent_rows
 
 OutcomeRule = Callable[[Array, Array], Array]
 WIN_FLAG = "won_episode"

@@ -11,8 +11,8 @@ from zoo_bridge.core.spaces import bounds, space_leaves
 from zoo_bridge.experiments.lineup import partner_teams
 from zoo_bridge.experiments.settings import LearnerSettings, Settings
 from zoo_bridge.policies.sb3.training import critic_state_space
-from zoo_bridge.selfplay.population import GameRecipe
-from zoo_bridge.selfplay.teams import Teams, first_shapes, require_bare
+from zoo_bridge.pools import GameRecipe
+from zoo_bridge.pools.teams import Teams, first_shapes, require_bare
 from zoo_bridge.wrappers import NormalizeVecReward, RunningNormalizeObservation
 from zoo_bridge.wrappers.rewards import ShapedReward
 

@@ -33,11 +33,10 @@ from zoo_bridge.fused.algorithms import rollout_bytes
 from zoo_bridge.fused.collecting import reads_locals
 from zoo_bridge.policies import from_sb3
 from zoo_bridge.policies.sb3.archive import open_archive
+from zoo_bridge.pools import LATEST, MANIFEST, read_manifest
+from zoo_bridge.pools.teams import first_shapes
 from zoo_bridge.selfplay import OpponentWrapper
 from zoo_bridge.selfplay.callback import SelfPlayCallback
-from zoo_bridge.selfplay.population.storage import MANIFEST, read_manifest
-from zoo_bridge.selfplay.snapshots import LATEST
-from zoo_bridge.selfplay.teams import first_shapes
 from zoo_bridge.storage.files import write_atomically
 from zoo_bridge.training.games import (
     for_training,

@@ -13,11 +13,9 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 from zoo_bridge._clock import CLOCK
 from zoo_bridge.experiments import RANDOM, Checkpoint, Pools, Run
 from zoo_bridge.experiments.config import run_config, write_config
-from zoo_bridge.experiments.folder import RECORDS, ExperimentFolder, is_whole_pool, pool_files
+from zoo_bridge.experiments.folder import RECORDS, ExperimentFolder, pool_files
 from zoo_bridge.policies import RandomPolicy
-from zoo_bridge.selfplay.population import Population
-from zoo_bridge.selfplay.population.storage import MANIFEST, read_manifest
-from zoo_bridge.selfplay.snapshots import LATEST
+from zoo_bridge.pools import LATEST, MANIFEST, Population, is_whole_pool, read_manifest
 from zoo_bridge.storage.files import write_atomically
 from zoo_bridge.training.curves import EVENTS, TABLE, Curves
 from zoo_bridge.training.learner import RunLearner, WholeRunCallback, learner_files, torch_threads

@@ -14,9 +14,8 @@ from zoo_bridge.experiments.seeds import CHANGEABLE, new_seed, seed_folder
 from zoo_bridge.experiments.settings import PolicyArguments, Settings, first_difference
 from zoo_bridge.experiments.sources import label_of, split_source, wrapped_for
 from zoo_bridge.policies import RandomPolicy
-from zoo_bridge.selfplay.population import GameRecipe
-from zoo_bridge.selfplay.snapshots import LATEST
-from zoo_bridge.selfplay.teams import checked_teams, side_index
+from zoo_bridge.pools import LATEST, GameRecipe
+from zoo_bridge.pools.teams import checked_teams, side_index
 from zoo_bridge.training.defaults import default_settings
 from zoo_bridge.training.games import learnable_recipes, require_fit, sides_alike, teams_in_training
 from zoo_bridge.training.learner import learner_files, require_room

@@ -4,9 +4,9 @@ import numpy as np
 
 from zoo_bridge.core import Env
 from zoo_bridge.policies import RandomPolicy
+from zoo_bridge.pools.teams import Teams, first_shapes
 from zoo_bridge.selfplay.matches import play_matches
 from zoo_bridge.selfplay.outcome import win_flag
-from zoo_bridge.selfplay.teams import Teams, first_shapes
 from zoo_bridge.wrappers import TimeLimit
 
 ROUNDING = 1e-5  # of the largest return, which is a sum in float32

@@ -10,12 +10,12 @@ from zoo_bridge.experiments import RANDOM, Checkpoint, Pools, Run, Score
 from zoo_bridge.experiments.lineup import opponents_of
 from zoo_bridge.experiments.scoring import bounded, evaluate_to_end
 from zoo_bridge.policies import Policy, RandomPolicy
+from zoo_bridge.pools import LATEST
+from zoo_bridge.pools.matchmaking.results import performance_rating
+from zoo_bridge.pools.teams import first_shapes
 from zoo_bridge.selfplay import Evaluation
 from zoo_bridge.selfplay.matches import Matches, play_matches
-from zoo_bridge.selfplay.matchmaking.results import performance_rating
 from zoo_bridge.selfplay.outcome import win_flag
-from zoo_bridge.selfplay.snapshots import LATEST
-from zoo_bridge.selfplay.teams import first_shapes
 from zoo_bridge.training.games import teams_in_training
 from zoo_bridge.training.reward_structure import constant_sum, has_winners
 

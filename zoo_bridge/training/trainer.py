@@ -13,7 +13,7 @@ from zoo_bridge.experiments.folder import ExperimentFolder, held, kinds_in, requ
 from zoo_bridge.experiments.run import read_run
 from zoo_bridge.experiments.seeds import own_seed_folders, seeds_bytes
 from zoo_bridge.experiments.settings import MAX_SEEDS, Settings
-from zoo_bridge.selfplay.population import Folder
+from zoo_bridge.pools import Folder
 from zoo_bridge.storage.files import as_folder, require_no_link
 from zoo_bridge.training.executors import Executor, as_completed
 

@@ -10,7 +10,7 @@ from zoo_bridge.core.errors import IncompatibleError, UnsupportedError
 from zoo_bridge.league.exact.tree import game_tree
 from zoo_bridge.league.meta_game import GameLike, MetaGame, Mixture, PoolLike
 from zoo_bridge.policies import Policy
-from zoo_bridge.selfplay.teams import Teams, TeamsLike, side_index
+from zoo_bridge.pools.teams import Teams, TeamsLike, side_index
 
 
 class BestResponse(NamedTuple):

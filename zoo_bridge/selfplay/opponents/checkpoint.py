@@ -19,12 +19,11 @@ from zoo_bridge.core.normalizer import Normalizer
 from zoo_bridge.policies import NormalizedPolicy, RandomPolicy
 from zoo_bridge.policies.lookup import LookupPolicy
 from zoo_bridge.policies.sb3.network import SB3Policy
+from zoo_bridge.pools import Entry, decode_policy, encode_policy, needs_code
 from zoo_bridge.selfplay.opponents.policy_stack import PolicyStack
 from zoo_bridge.selfplay.opponents.seating import Seating
 from zoo_bridge.selfplay.opponents.sync import Pin, Pins, SyncedPool
 from zoo_bridge.selfplay.opponents.turns import Episode
-from zoo_bridge.selfplay.population import Entry
-from zoo_bridge.selfplay.population.storage import decode_policy, encode_policy, needs_code
 from zoo_bridge.storage import pickles
 
 

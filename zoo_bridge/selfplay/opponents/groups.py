@@ -14,9 +14,9 @@ from zoo_bridge.core.batching import select
 from zoo_bridge.core.node import Node, PyTree, is_key
 from zoo_bridge.core.spaces import bounds, device_dtype, map_space, placeholder
 from zoo_bridge.policies import HostPolicy, NetworkPolicy, Policy, StateObservation
+from zoo_bridge.pools import Entry
+from zoo_bridge.pools.teams import Role
 from zoo_bridge.selfplay.opponents.dispatch import dispatch, take
-from zoo_bridge.selfplay.population import Entry
-from zoo_bridge.selfplay.teams import Role
 
 # A group starts with room for this much, so that a growing pool seldom compiles again.
 _FIRST_BYTES = 2**24

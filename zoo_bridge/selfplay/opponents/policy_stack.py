@@ -13,6 +13,8 @@ from zoo_bridge.core.batching import select, when
 from zoo_bridge.core.errors import OpponentError
 from zoo_bridge.core.node import HostOnly, Node, PyTree
 from zoo_bridge.core.spaces import placeholder
+from zoo_bridge.pools import Entry
+from zoo_bridge.pools.teams import Role
 from zoo_bridge.selfplay.opponents.groups import (
     DeviceGroup,
     EntryRegistry,
@@ -21,8 +23,6 @@ from zoo_bridge.selfplay.opponents.groups import (
     PolicyOutput,
     doubled_until,
 )
-from zoo_bridge.selfplay.population import Entry
-from zoo_bridge.selfplay.teams import Role
 
 _NOBODY = np.iinfo(np.int32).max
 _FIRST_ROWS = 64

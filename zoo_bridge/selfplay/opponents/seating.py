@@ -10,15 +10,8 @@ from numpy.typing import ArrayLike
 
 from zoo_bridge.core import Env, TimeStep
 from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError
-from zoo_bridge.selfplay.population import PolicySource, Population, StrategySpec
-from zoo_bridge.selfplay.teams import (
-    Role,
-    Teams,
-    TeamsLike,
-    first_shapes,
-    opposing_teams,
-    side_index,
-)
+from zoo_bridge.pools import PolicySource, PoolSpec, Population, StrategySpec
+from zoo_bridge.pools.teams import Role, Teams, TeamsLike, first_shapes, opposing_teams, side_index
 from zoo_bridge.wrappers.records import wrappers_in_play
 
 Opponents = Population | StrategySpec | Mapping[Any, Population | StrategySpec]
@@ -160,8 +153,7 @@ def _own_pools(opponents: Opponents) -> Opponents:
     """With each spec that belongs to a population replaced by that population."""
 
     def own(source: Population | StrategySpec) -> Population | StrategySpec:
-        pool = getattr(source, "_pool", None)
-        return source if pool is None else pool
+        return source.pool if isinstance(source, PoolSpec) else source
 
     if isinstance(opponents, Mapping):
         return {side: own(source) for side, source in opponents.items()}
@@ -204,7 +196,7 @@ def _as_population(
     game: Env, source: Population | StrategySpec, side: str, teams: Teams, policies: PolicySource
 ) -> Population:
     if not isinstance(source, Population):
-        pool = Population._following(source, game, policies, side, teams)
+        pool = Population.from_spec(source, game, policies, side=side, teams=teams)
         pool.side = None  # a spec plays wherever it fits
         return pool
     if policies is not None:

@@ -11,11 +11,11 @@ from jax import Array
 
 from zoo_bridge.core.errors import InvalidArgumentError, whole_number
 from zoo_bridge.core.node import HostOnly, Node
+from zoo_bridge.pools import Entry, Population
 from zoo_bridge.runner.runner import MAX_COPIES
 from zoo_bridge.selfplay.opponents.groups import doubled_until
 from zoo_bridge.selfplay.opponents.policy_stack import PolicyStack
 from zoo_bridge.selfplay.opponents.seating import Seating
-from zoo_bridge.selfplay.population import Entry, Population
 
 UNPINNED = -1
 

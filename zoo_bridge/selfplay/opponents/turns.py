@@ -20,6 +20,7 @@ from zoo_bridge.core.env import State
 from zoo_bridge.core.node import PyTree, stored_as
 from zoo_bridge.core.sessions import bare_state
 from zoo_bridge.core.spaces import placeholder
+from zoo_bridge.pools.teams import Role, agent_rows, unstacked
 from zoo_bridge.selfplay.opponents.groups import PolicyInput
 from zoo_bridge.selfplay.opponents.policy_stack import PolicyStack
 from zoo_bridge.selfplay.opponents.seating import Seating
@@ -30,7 +31,6 @@ from zoo_bridge.selfplay.outcome import (
     side_outcomes,
     side_returns,
 )
-from zoo_bridge.selfplay.teams import Role, agent_rows, unstacked
 
 # How many episodes in a row may end before the learner's first move.
 MAX_SKIPPED = 64

@@ -17,6 +17,8 @@ from zoo_bridge.core.errors import IncompatibleError, OpponentError, of_agent, w
 from zoo_bridge.core.infos import with_added
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.wrapper import layers
+from zoo_bridge.pools import PolicySource, Population
+from zoo_bridge.pools.teams import TeamsLike, first_shapes, require_bare, unstacked
 from zoo_bridge.selfplay.opponents import checkpoint
 from zoo_bridge.selfplay.opponents.policy_stack import PolicyStack
 from zoo_bridge.selfplay.opponents.seating import Opponents, assign_seats
@@ -30,8 +32,6 @@ from zoo_bridge.selfplay.outcome import (
     rule_gave_nan,
     side_returns,
 )
-from zoo_bridge.selfplay.population import PolicySource, Population
-from zoo_bridge.selfplay.teams import TeamsLike, first_shapes, require_bare, unstacked
 from zoo_bridge.suites.registry import as_env
 
 

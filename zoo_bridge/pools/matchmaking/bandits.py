@@ -1,12 +1,13 @@
 """Matchmakers whose arms are the opponents and whose reward is the learner's loss."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from typing import ClassVar, NamedTuple
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import softmax
+from scipy.special import log_ndtr, logsumexp, softmax
 
 from zoo_bridge.core.errors import real_number
 from zoo_bridge.policies.policy_info import (
@@ -19,21 +20,69 @@ from zoo_bridge.policies.policy_info import (
     set_bandit_policy_type,
 )
 from zoo_bridge.policies.selection import masked_argmax
-from zoo_bridge.selfplay.matchmaking.base import Matchmaker, Spec
-from zoo_bridge.selfplay.matchmaking.estimates import Estimates, chance_of_highest, estimate
+from zoo_bridge.pools.matchmaking.base import Matchmaker, Spec
+from zoo_bridge.pools.matchmaking.results import Results
 
 _argmax = jax.jit(masked_argmax)
 _populate = jax.jit(populate_policy_info, static_argnums=(4, 5))
 _ALWAYS_REPORTED = (InfoFields.PREDICTED_REWARDS_MEAN, InfoFields.BANDIT_POLICY_TYPE)
 _TIE = 1e-6  # wider than float32 can tell apart, so rounding never picks between equal arms
+_GAME_VARIANCE = 0.25  # the most that a score from 0 to 1 can have
+_ARM_VARIANCE = 1 / 12  # that of a loss rate about which nothing is known
+_RESIDUAL_VARIANCE = 0.1**2  # how far an arm may lie from what its features predict
+_WEIGHT_VARIANCE = 0.25**2
 
 
-class _Move(NamedTuple):
-    """What one choice maximises, and over which arms."""
+class Estimates(NamedTuple):
+    mean: np.ndarray
+    deviation: np.ndarray
+    games: np.ndarray
+    features: np.ndarray  # [arms, 2]: age and rating; [arms, 0] without the linear model
 
-    values: np.ndarray
-    allowed: np.ndarray | None = None
-    exploring: bool = False
+
+def estimate(results: Results, linear: bool) -> Estimates:
+    """The posterior of `loss = 0.5 + weights @ [1, *features] + the arm's own offset`.
+
+    Without `linear` only the offset is left, so arms learn nothing from each other.
+    """
+    records = list(results.records.values())
+    games = np.array([record.games for record in records])
+    excess = 0.5 - np.array([results.win_rate(name) for name in results.records])
+    features = design = np.empty((len(records), 0))
+    if linear:
+        age = np.log1p(np.arange(len(records))[::-1])
+        lead = (np.array([record.rating for record in records]) - results.rating()) / 400
+        features = np.column_stack([age, lead])
+        design = np.column_stack([np.ones(len(records)), features])
+    own_variance = _RESIDUAL_VARIANCE if linear else _ARM_VARIANCE
+    precision = games / (games * own_variance + _GAME_VARIANCE)
+    covariance = np.linalg.inv(
+        np.eye(design.shape[1]) / _WEIGHT_VARIANCE + (design.T * precision) @ design
+    )
+    predicted = design @ covariance @ design.T.dot(precision * excess)
+    doubt = 1 - own_variance * precision  # the prediction's share in the estimate
+    mean = 0.5 + doubt * predicted + (1 - doubt) * excess
+    variance = doubt * own_variance + doubt**2 * ((design @ covariance) * design).sum(axis=1)
+    return Estimates(np.clip(mean, 0, 1), np.sqrt(variance), games, features)
+
+
+def chance_of_highest(mean: np.ndarray, deviation: np.ndarray) -> np.ndarray:
+    """For independent normal draws, the probability that each is the highest, by quadrature."""
+    low, high = (mean - 7 * deviation).max(), (mean + 7 * deviation).max()
+    # An arm matters only within 14 of its own deviations above `low`, so a grid that widens with
+    # the distance from there resolves narrow and wide arms alike.
+    scale = 7 * deviation.min()
+    steps = np.linspace(0, np.arcsinh((high - low) / scale), 384)
+    z = (low + scale * np.sinh(steps) - mean[:, None]) / deviation[:, None]
+    log_below = log_ndtr(z)
+    log_density = -0.5 * z**2 - np.log(deviation)[:, None] + np.log(np.cosh(steps))
+    log_chance = logsumexp(log_density + log_below.sum(axis=0) - log_below, axis=1)
+    return np.exp(log_chance - logsumexp(log_chance))
+
+
+class _Reason(NamedTuple):
+    maximised: Mapping[str, np.ndarray] = {}  # the values of the arms, by their field in the report
+    explored: bool = False
 
 
 def _padded(per_arm: np.ndarray) -> np.ndarray:
@@ -42,9 +91,8 @@ def _padded(per_arm: np.ndarray) -> np.ndarray:
     return np.pad(per_arm, [(0, missing)] + [(0, 0)] * (per_arm.ndim - 1))
 
 
-def _best(values: np.ndarray, allowed: np.ndarray | None = None) -> int:
-    allowed = np.ones(len(values), bool) if allowed is None else allowed
-    return int(_argmax(_padded(values), _padded(allowed)))
+def _best(values: np.ndarray) -> int:
+    return int(_argmax(_padded(values), _padded(np.ones(len(values), bool))))
 
 
 def _tied_for_best(values: np.ndarray) -> np.ndarray:
@@ -70,38 +118,27 @@ class Bandit(Matchmaker):
 
     @abstractmethod
     def _distribution(self, arms: Estimates) -> np.ndarray:
-        """Weights in proportion to the chance that `_move` leads to each arm."""
+        """Weights in proportion to the chance that the rule chooses each arm."""
 
-    def _move(self, arms: Estimates, generator: np.random.Generator) -> _Move:
-        # The largest log-weight after Gumbel noise is a draw in proportion to the weights.
-        weights = self._distribution(arms)
-        noisy = np.log(np.where(weights > 0, weights, 1)) + generator.gumbel(size=len(weights))
-        return _Move(noisy, weights > 0)
+    def _explain(self, arms: Estimates, chosen: int, generator: np.random.Generator) -> _Reason:
+        """How the rule came to an arm that was drawn from its distribution."""
+        return _Reason()
 
-    def _maximised(self, arms: Estimates, move: _Move) -> dict[str, np.ndarray]:
-        """The field of the report that holds what the rule maximised, if it has one."""
-        return {}
-
-    def _draw(
-        self, probabilities: np.ndarray, generator: np.random.Generator
-    ) -> tuple[int, PolicyInfo | PerArmPolicyInfo]:
+    def _report(self, chosen: int, generator: np.random.Generator) -> PolicyInfo | PerArmPolicyInfo:
         arms = estimate(self._results, self.linear)
-        move = self._move(arms, generator)
-        index = _best(move.values, move.allowed)
-        maximised = self._maximised(arms, move)
+        maximised, explored = self._explain(arms, chosen, generator)
         info = _populate(
             _padded(arms.features),
-            index,
+            chosen,
             _padded(next(iter(maximised.values()), arms.mean)),
             _padded(arms.mean),
             (*_ALWAYS_REPORTED, *maximised),
             self.linear,
         )
-        kind = bandit_policy_uniform_mask(np.array([self._policy_type], np.int32), move.exploring)
+        kind = bandit_policy_uniform_mask(np.array([self._policy_type], np.int32), explored)
         info = jax.device_get(set_bandit_policy_type(info, kind))
         per_arm = (InfoFields.PREDICTED_REWARDS_MEAN, *maximised)
-        unpadded = {field: getattr(info, field)[: len(probabilities)] for field in per_arm}
-        return index, info._replace(log_probability=np.log(probabilities[index]), **unpadded)
+        return info._replace(**{name: getattr(info, name)[: len(arms.mean)] for name in per_arm})
 
 
 class EpsilonGreedy(Bandit):
@@ -115,10 +152,9 @@ class EpsilonGreedy(Bandit):
         best = _tied_for_best(arms.mean)
         return self.epsilon / len(best) + (1 - self.epsilon) * best / best.sum()
 
-    def _move(self, arms: Estimates, generator: np.random.Generator) -> _Move:
-        exploring = generator.random() < self.epsilon
-        candidates = None if exploring else _tied_for_best(arms.mean)
-        return _Move(generator.random(len(arms.mean)), candidates, exploring)
+    def _explain(self, arms: Estimates, chosen: int, generator: np.random.Generator) -> _Reason:
+        by_exploring = self.epsilon / len(arms.mean) / self._distribution(arms)[chosen]
+        return _Reason(explored=generator.random() < by_exploring)
 
 
 class Boltzmann(Bandit):
@@ -149,8 +185,8 @@ class UCB(Bandit):
     def _distribution(self, arms: Estimates) -> np.ndarray:
         return _tied_for_best(self._optimistic(arms)).astype(float)
 
-    def _maximised(self, arms: Estimates, move: _Move) -> dict[str, np.ndarray]:
-        return {InfoFields.PREDICTED_REWARDS_OPTIMISTIC: self._optimistic(arms)}
+    def _explain(self, arms: Estimates, chosen: int, generator: np.random.Generator) -> _Reason:
+        return _Reason({InfoFields.PREDICTED_REWARDS_OPTIMISTIC: self._optimistic(arms)})
 
 
 class Thompson(Bandit):
@@ -163,11 +199,12 @@ class Thompson(Bandit):
     def _distribution(self, arms: Estimates) -> np.ndarray:
         return chance_of_highest(arms.mean, self.alpha * arms.deviation)
 
-    def _move(self, arms: Estimates, generator: np.random.Generator) -> _Move:
-        return _Move(generator.normal(arms.mean, self.alpha * arms.deviation))
-
-    def _maximised(self, arms: Estimates, move: _Move) -> dict[str, np.ndarray]:
-        return {InfoFields.PREDICTED_REWARDS_SAMPLED: move.values}
+    def _explain(self, arms: Estimates, chosen: int, generator: np.random.Generator) -> _Reason:
+        # Over all choices, this takes as many tries on average as there are arms.
+        while True:
+            sampled = generator.normal(arms.mean, self.alpha * arms.deviation)
+            if sampled.argmax() == chosen:
+                return _Reason({InfoFields.PREDICTED_REWARDS_SAMPLED: sampled})
 
 
 class Falcon(Bandit):

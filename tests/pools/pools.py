@@ -1,13 +1,15 @@
 """Small pools whose policies are told apart by one number, and need no JAX backend."""
 
-import dataclasses
 import json
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from zoo_bridge.policies import Policy
-from zoo_bridge.selfplay.population.storage import StoredEntry, StoredPool, read_pool
+from zoo_bridge.pools import Entry, Manifest
+from zoo_bridge.pools.folder import PoolContents, read_pool
+from zoo_bridge.pools.manifest import StoredPolicy
+from zoo_bridge.pools.policy_file import kind_of
 
 
 class Numbered(Policy):
@@ -25,18 +27,23 @@ def example(id):
 
 
 def entry(id, number, pinned=False):
-    return StoredEntry(id, Numbered(number), pinned, f"{id}-{number}")
+    return Entry(id, Numbered(number), 0, pinned, uid=f"{id}-{number}")
 
 
-def pool_of(*entries, **fields):
+def pool_of(*entries, probabilities=None, **fields):
     spaces = {"observation_space": Box(-1, 1, (5,)), "action_space": Discrete(4)}
-    return dataclasses.replace(StoredPool(identifier="pool", entries=entries, **spaces), **fields)
+    listed = [
+        StoredPolicy(id=e.id, probability=p, pinned=e.pinned, kind=kind_of(e.policy), uid=e.uid)
+        for e, p in zip(entries, probabilities or [None] * len(entries), strict=True)
+    ]
+    manifest = Manifest.model_construct(identifier="pool", policies=listed, **spaces | fields)
+    return PoolContents(manifest, {one.id: one.policy for one in entries})
 
 
 def numbers(folder, **options):
     """Each id in a folder with its number, in order."""
-    entries = read_pool(folder, example, **options).entries
-    return [(one.id, int(one.policy.weights[-1])) for one in entries]
+    policies = read_pool(folder, example, **options).policies
+    return [(id, int(policy.weights[-1])) for id, policy in policies.items()]
 
 
 def manifest_of(folder):

@@ -4,17 +4,10 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Discrete
 
-from tests.selfplay.population.storage.pools import (
-    entry,
-    example,
-    files_in,
-    numbers,
-    pool_of,
-    weight_file,
-)
+from tests.pools.pools import entry, example, files_in, numbers, pool_of, weight_file
 from zoo_bridge.core.errors import InvalidArgumentError, StorageError, UnknownIdError
+from zoo_bridge.pools.folder import read_manifest, read_policy, read_pool, write_pool
 from zoo_bridge.selfplay import Population
-from zoo_bridge.selfplay.population.storage import delete_pool, read_policy, read_pool, write_pool
 
 A, B, C = entry("a", 1), entry("b", 2), entry("c", 3)
 
@@ -25,14 +18,15 @@ def test_every_field_comes_back(tmp_path):
         "side": "player_1",
         "max_size": 7,
         "meta_data": {"tag": ["é", None]},
-        "probabilities": (0.1, 0.9),
     }
     table = {"payoffs": np.eye(2)}
-    write_pool(tmp_path / "x" / "y", pool_of(entry("a", 1, True), B, attachments=table, **fields))
-    pool = read_pool(str(tmp_path / "x" / "y"), example)
+    saved = pool_of(entry("a", 1, True), B, probabilities=[0.1, 0.9], attachments=table, **fields)
+    write_pool(tmp_path / "x" / "y", saved)
+    pool = read_pool(str(tmp_path / "x" / "y"), example).manifest
+    assert pool.mixture.prob_list == (0.1, 0.9)
     assert {name: getattr(pool, name) for name in fields} == fields
     assert pool.attachments == {"payoffs": [[1, 0], [0, 1]]}
-    assert [(one.pinned, one.uid) for one in pool.entries] == [(True, "a-1"), (False, "b-2")]
+    assert [(one.pinned, one.uid) for one in pool.policies] == [(True, "a-1"), (False, "b-2")]
 
 
 def test_ids_are_never_paths(tmp_path):
@@ -57,9 +51,10 @@ def test_only_what_is_new_is_written_and_only_our_files_are_deleted(tmp_path):
 def test_what_another_process_added_is_kept(tmp_path):
     write_pool(tmp_path, pool_of(A, B, attachments={"theirs": 1, "both": 1}))
     write_pool(tmp_path, pool_of(A, C, probabilities=[0.25, 0.75], attachments={"both": 2}))
-    pool = read_pool(tmp_path, example)
+    pool = read_manifest(tmp_path)
     assert numbers(tmp_path) == [("a", 1), ("b", 2), ("c", 3)]
-    assert (pool.probabilities, pool.attachments) == ((0.25, 0, 0.75), {"theirs": 1, "both": 2})
+    assert pool.mixture.prob_list == (0.25, 0, 0.75)
+    assert pool.attachments == {"theirs": 1, "both": 2}
 
 
 def test_a_stale_process_does_not_undo_an_eviction_or_new_weights(tmp_path):
@@ -67,7 +62,7 @@ def test_a_stale_process_does_not_undo_an_eviction_or_new_weights(tmp_path):
     write_pool(tmp_path, pool_of(entry("b", 9), removed=[A.uid, B.uid]))
     write_pool(tmp_path, pool_of(A, B, C, probabilities=[0.5, 0.25, 0.25]))
     assert numbers(tmp_path) == [("b", 9), ("c", 3)]
-    assert read_pool(tmp_path, example).probabilities == (0.5, 0.5)
+    assert read_manifest(tmp_path).mixture.prob_list == (0.5, 0.5)
     assert len(files_in(tmp_path)) == 3
 
 
@@ -86,7 +81,7 @@ def test_a_different_pool_is_overwritten_only_on_request(tmp_path, other, messag
         write_pool(tmp_path, other)
     assert files_in(tmp_path) == before
     write_pool(tmp_path, other, overwrite=True)
-    assert [one.uid for one in read_pool(tmp_path, example).entries] == [other.entries[0].uid]
+    assert [one.uid for one in read_manifest(tmp_path).policies] == [other.manifest.policies[0].uid]
 
 
 def test_a_manifest_that_cannot_be_read_is_not_saved_over(tmp_path):
@@ -117,9 +112,9 @@ def test_damaged_weights_are_named_and_the_rest_loads(tmp_path):
     named = f"(?s)'a'.*{flipped.stem}.*damaged.*'b'.*{missing.stem}.*missing"
     with pytest.raises(StorageError, match=f"{named}.*skip_damaged"):
         read_pool(tmp_path, example)
-    rest = read_pool(tmp_path, example, skip_damaged=True)
+    rest = Population.load(tmp_path, policies=example, skip_damaged=True)
     assert rest.lost == ("a", "b")
-    assert ([one.id for one in rest.entries], rest.probabilities) == (["c"], (1.0,))
+    assert (rest.ids, rest.spec.meta_data["prob_list"]) == (("c",), [1.0])
     assert read_policy(tmp_path, "c", example).weights[0] == 3
     changed = flipped.read_bytes()
     write_pool(tmp_path, whole)  # a process that still has the weights mends the folder
@@ -165,7 +160,6 @@ def test_weights_that_no_manifest_lists_are_never_deleted(tmp_path, manifest):
     [
         lambda folder: write_pool(folder, pool_of(removed=[A.uid, B.uid, C.uid])),
         lambda folder: write_pool(folder, pool_of(), overwrite=True),
-        delete_pool,
     ],
 )
 def test_only_listed_and_unchanged_files_are_deleted(tmp_path, discard):
@@ -188,12 +182,6 @@ def test_a_pool_is_not_saved_into_a_run(tmp_path):
     with pytest.raises(StorageError, match="one kind of thing"):
         write_pool(tmp_path, pool_of(A), overwrite=True)
     assert [path.name for path in tmp_path.iterdir()] == ["run.json"]
-
-
-def test_a_deleted_pool_leaves_nothing(tmp_path):
-    write_pool(tmp_path / "pool", pool_of(A, B))
-    delete_pool(tmp_path / "pool")
-    assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.parametrize("name", ["manifest.json", "weights", ".zoo_bridge_journal"])

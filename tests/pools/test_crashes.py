@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.selfplay.population.storage.pools import entry, files_in, numbers, pool_of
+from tests.pools.pools import entry, files_in, numbers, pool_of
 from tests.support.children import script_variables
 from zoo_bridge.core.errors import StorageError
-from zoo_bridge.selfplay.population.storage import load, write_pool
+from zoo_bridge.pools.folder import read_weight_file, write_pool
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="forks, and sets resource limits")
 
@@ -87,11 +87,11 @@ def test_a_failure_at_each_sync(tmp_path, monkeypatch, failure):
 
 def test_a_save_in_the_middle_of_a_read(tmp_path, monkeypatch):
     write_pool(tmp_path, pool_of(entry("latest", 1)))
-    read = load.read_weight_file
 
     def save_first(*arguments):
+        monkeypatch.undo()
         write_pool(tmp_path, pool_of(entry("latest", 2), removed=["latest-1"]))
-        return read(*arguments)
+        return read_weight_file(*arguments)
 
-    monkeypatch.setattr(load, "read_weight_file", save_first)
+    monkeypatch.setattr("zoo_bridge.pools.folder.read_weight_file", save_first)
     assert numbers(tmp_path) == [("latest", 2)]

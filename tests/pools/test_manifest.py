@@ -1,5 +1,6 @@
 """Manifests as people leave them."""
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -12,24 +13,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.policies.fuzzing import FUZZ, mutated_bytes, mutated_json
-from tests.selfplay.population.storage.pools import (
-    entry,
-    example,
-    manifest_of,
-    numbers,
-    pool_of,
-    weight_file,
-)
+from tests.pools.pools import entry, example, manifest_of, numbers, pool_of, weight_file
 from zoo_bridge.core.errors import StorageError, ZooBridgeError
-from zoo_bridge.selfplay.population.storage import (
-    StoredPool,
-    policy_file,
-    read_pool,
-    weights,
-    write_pool,
-)
+from zoo_bridge.pools import policy_file, read_manifest
+from zoo_bridge.pools.folder import PoolContents, read_pool, write_pool
 
-FIXTURE = Path(__file__).parents[3] / "fixtures" / "pool_v1"
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "pool_v1"
 THREE = [("a", 1), ("b", 2), ("c", 3)]
 EVERY_SPACE = Dict(
     [
@@ -67,7 +56,7 @@ def test_windows_editors_and_sorted_keys(tmp_path, encoding):
     text = json.dumps(manifest_of(tmp_path), indent="\t", sort_keys=True, ensure_ascii=False)
     (tmp_path / "manifest.json").write_text(text, encoding, newline="\r\n")
     assert numbers(tmp_path) == [("é", 1)]
-    space = read_pool(tmp_path, example).observation_space
+    space = read_manifest(tmp_path).observation_space
     assert space == EVERY_SPACE
     assert repr(space) == repr(EVERY_SPACE)
 
@@ -83,15 +72,15 @@ def test_windows_editors_and_sorted_keys(tmp_path, encoding):
 )
 def test_typed_probabilities(folder, typed, meant):
     edit(folder, probability=typed, version=1.0, max_size=5.0)
-    pool = read_pool(folder, example)
-    np.testing.assert_allclose(pool.probabilities, meant, rtol=1e-12)
+    pool = read_pool(folder, example).manifest
+    np.testing.assert_allclose(pool.mixture.prob_list, meant, rtol=1e-12)
     assert repr(pool.max_size) == "5"
 
 
 def test_pasted_and_missing_uids_are_replaced(folder):
     edit(folder, uid=["same", "same", None])
     write_pool(folder, read_pool(folder, example))
-    assert len({one.uid for one in read_pool(folder, example).entries}) == 3
+    assert len({one.uid for one in read_manifest(folder).policies}) == 3
     assert numbers(folder) == THREE
 
 
@@ -147,14 +136,15 @@ def linear(params, observation, mask, key):
 
 def test_the_pool_of_the_first_format_still_opens():
     recorded = json.loads((FIXTURE.parent / "pool_v1.json").read_text())
-    pool = read_pool(FIXTURE, {"linear": linear})
-    assert [one.id for one in pool.entries] == ["random", "ppo", "normalized", "linear"]
-    assert (pool.game, pool.probabilities) == ("pgx/tic_tac_toe", (0.1, 0.4, 0.3, 0.2))
+    manifest, policies, _ = read_pool(FIXTURE, {"linear": linear})
+    assert manifest.game == "pgx/tic_tac_toe"
+    shares = [("random", 0.1), ("ppo", 0.4), ("normalized", 0.3), ("linear", 0.2)]
+    assert list(manifest.mixture.shares.items()) == shares
     observation = np.array(recorded["observation"], bool)
-    for one in pool.entries[:3]:
-        found = jax.jit(one.policy.probabilities)((), observation, np.array(recorded["mask"]))
-        np.testing.assert_allclose(found, recorded[one.id], atol=1e-5)
-    assert pool.entries[3].policy.act(observation, None, None) == recorded["linear"]
+    for id in ("random", "ppo", "normalized"):
+        found = jax.jit(policies[id].probabilities)((), observation, np.array(recorded["mask"]))
+        np.testing.assert_allclose(found, recorded[id], atol=1e-5)
+    assert policies["linear"].act(observation, None, None) == recorded["linear"]
 
 
 @pytest.fixture(scope="module")
@@ -179,7 +169,7 @@ def test_any_manifest_gives_a_pool_or_our_error(fuzzed, choices):
     as_bytes = mutated_json(manifest).map(lambda changed: json.dumps(changed).encode())
     data = choices.draw(as_bytes | as_bytes.flatmap(mutated_bytes))
     (folder / "manifest.json").write_bytes(data)
-    assert isinstance(outcome(folder, example), StoredPool | ZooBridgeError)
+    assert isinstance(outcome(folder, example), PoolContents | ZooBridgeError)
 
 
 @settings(FUZZ, max_examples=150)
@@ -192,7 +182,7 @@ def test_any_description_gives_a_pool_or_our_error(tmp_path_factory, choices):
         data = policy_file._pack(choices.draw(mutated_json(description)), arrays)
     except ZooBridgeError:
         data = choices.draw(mutated_bytes(path.read_bytes()))
-    weights.weight_path(folder, checksum := weights.checksum_of(data)).write_bytes(data)
+    path.with_stem(checksum := hashlib.sha256(data).hexdigest()).write_bytes(data)
     manifest = folder / "manifest.json"
     manifest.write_text(manifest.read_text().replace(path.stem, checksum))
-    assert isinstance(outcome(folder, {"linear": linear}), StoredPool | ZooBridgeError)
+    assert isinstance(outcome(folder, {"linear": linear}), PoolContents | ZooBridgeError)

@@ -4,11 +4,9 @@ from collections.abc import Callable
 from functools import partial
 
 from zoo_bridge.core.errors import unknown_id
-from zoo_bridge.selfplay.matchmaking.bandits import UCB, Boltzmann, EpsilonGreedy, Falcon, Thompson
-from zoo_bridge.selfplay.matchmaking.base import Matchmaker
-from zoo_bridge.selfplay.matchmaking.pfsp import PFSP
-from zoo_bridge.selfplay.matchmaking.quality import Quality
-from zoo_bridge.selfplay.matchmaking.schedules import Fixed, Uniform, Window
+from zoo_bridge.pools.matchmaking.bandits import UCB, Boltzmann, EpsilonGreedy, Falcon, Thompson
+from zoo_bridge.pools.matchmaking.base import Matchmaker
+from zoo_bridge.pools.matchmaking.rules import PFSP, Fixed, Quality, Uniform, Window
 
 __all__ = [
     "MATCHMAKERS",

@@ -1,6 +1,9 @@
-"""What a policy must be before a pool takes it: a frozen copy, not diverged, that fits the game."""
+"""A policy as a pool keeps it: a frozen copy that has not diverged, and that fits the game."""
 
+import dataclasses
+import uuid
 from collections.abc import Hashable, Iterable
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -18,8 +21,45 @@ from zoo_bridge.policies.sb3.hosted import HostedSB3Policy
 from zoo_bridge.policies.sb3.network import SB3Policy
 from zoo_bridge.policies.simple import own_copy
 from zoo_bridge.policies.torch_state import as_array, read_tensors
-from zoo_bridge.selfplay.population.entry import Entry
-from zoo_bridge.selfplay.teams import Role
+from zoo_bridge.pools.teams import Role
+
+
+@dataclasses.dataclass(eq=False)
+class Entry:
+    """A policy under an id. New weights under an old id make a new entry.
+
+    Attributes:
+        id: The user's name for it, and the only one that a user sees.
+        serial: How compiled code names these weights: a number that its pool never uses again.
+        uid: How files name these weights, in every pool and process.
+    """
+
+    id: str
+    policy: Policy
+    serial: int
+    pinned: bool = False
+    tags: dict[str, Any] = dataclasses.field(default_factory=dict)
+    uid: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
+
+    @property
+    def on_host(self) -> bool:
+        return isinstance(self.policy, HostPolicy)
+
+    @cached_property
+    def weights(self) -> list[np.ndarray]:
+        return [np.asarray(leaf) for leaf in jax.tree.leaves(self.policy)]
+
+    @cached_property
+    def architecture(self) -> Hashable:
+        """Equal for entries that can share compiled code."""
+        # All host policies are one callback, as long as they take inputs of one shape.
+        tree = self.policy.initial_memory() if self.on_host else self.policy
+        leaves, structure = jax.tree.flatten(tree)
+        shapes = tuple((x.shape, x.dtype) for x in map(np.asarray, leaves))
+        return self.on_host, self.policy.reads_state, structure, shapes
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
 
 class PolicyValidator:

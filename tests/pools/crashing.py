@@ -13,7 +13,7 @@ from pools import entry, files_in, numbers, pool_of
 
 from tests.support.children import fork, saves_begun_until_killed
 from zoo_bridge.core.errors import StorageError
-from zoo_bridge.selfplay.population.storage import write_pool
+from zoo_bridge.pools.folder import write_pool
 
 
 def window(last):

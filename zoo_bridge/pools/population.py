@@ -1,44 +1,42 @@
-"""`Population`: named policies for one side of a game, and the live spec that mixes them."""
+"""`Population`: named policies for one side of a game, with the mixture over them."""
 
-import dataclasses
 import itertools
 import os
-from collections.abc import Iterator, Mapping
-from typing import Any, Self, cast
+from collections.abc import Iterator, Mapping, MutableMapping
+from functools import cached_property
+from typing import Any, Self
+
+from gymnasium import Space
 
 from zoo_bridge.core import Env
 from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, unknown_id, whole_number
 from zoo_bridge.core.wrapper import Wrapper, layers
-from zoo_bridge.policies import Policy
-from zoo_bridge.selfplay.population.entry import Entry
-from zoo_bridge.selfplay.population.recipe import GameRecipe
-from zoo_bridge.selfplay.population.spec import (
+from zoo_bridge.policies import Policy, RandomPolicy
+from zoo_bridge.pools.entries import Entry, PolicyValidator
+from zoo_bridge.pools.folder import Folder, PoolContents, read_manifest, read_pool, write_pool
+from zoo_bridge.pools.manifest import MANIFEST, MAX_POOL_SIZE, Manifest, StoredPolicy
+from zoo_bridge.pools.mixture import Mixture
+from zoo_bridge.pools.policy_file import PolicySource, kind_of
+from zoo_bridge.pools.recipe import GameRecipe
+from zoo_bridge.pools.spec import (
+    SPACES,
     SpecLike,
     StrategySpec,
     mixture_of,
-    origin_of,
     policy_for_spec,
-    set_checkpoint_dir,
-    spec_for,
-    storable_meta_data,
-    unregister,
+    set_mixture,
+    shares_of,
     validate_meta_data,
 )
-from zoo_bridge.selfplay.population.storage import (
-    MAX_POOL_SIZE,
-    PolicySource,
-    StoredEntry,
-    StoredPool,
-    read_pool,
-    write_pool,
-)
-from zoo_bridge.selfplay.population.validation import PolicyValidator
-from zoo_bridge.selfplay.teams import Role, TeamsLike, checked_teams, first_shapes
+from zoo_bridge.pools.teams import Role, TeamsLike, checked_teams, first_shapes
 from zoo_bridge.storage.documents import json_copy
+from zoo_bridge.storage.files import as_folder
 from zoo_bridge.suites.registry import as_env
 from zoo_bridge.wrappers.records import wrappers_in_play
 
-Folder = str | os.PathLike[str]
+LATEST = "latest"  # the id of the snapshot that follows its learner
+# Made anew on loading: code and a path do not belong in a manifest.
+_NOT_STORED = ("policy_cls", "prob_list", "checkpoint_dir")
 
 
 class Population:
@@ -57,7 +55,6 @@ class Population:
             probabilities are scaled to sum to 1, or made equal if they were all 0.
 
     Attributes:
-        spec: The live `StrategySpec`.
         attachments: JSON data that is saved with the pool, such as its payoff table.
         recipe: The game's id, options and wrappers; `recipe.env` builds it. Your own game has to
             be given again, through `recipe.given(game)`. None for a pool from format version 1.
@@ -96,51 +93,33 @@ class Population:
         agents = game.agents if side is None else sides[side]
         remedy = f"Make one Population(game, side=...) for each of {list(game.teams)}"
         role = Role.of(game, agents, first_shapes(game)[1], remedy)
-        limit = (
-            None if max_size is None else whole_number("max_size", max_size, maximum=MAX_POOL_SIZE)
-        )
-        self._start(
-            StoredPool(
-                identifier=side or game.name,
-                game=game.name,
-                recipe=GameRecipe.of(game),
-                side=side,
-                observation_space=role.observation_space,
-                action_space=role.action_space,
-                max_size=limit,
-            ),
-            role.masked,
-            game,
-        )
+        if max_size is not None:
+            max_size = whole_number("max_size", max_size, maximum=MAX_POOL_SIZE)
+        self._start(_empty_pool(game, side, role, max_size), game, role.masked)
 
-    def _start(self, stored: StoredPool[Policy], masked: bool | None, game: Env | None) -> None:
-        self.game_id, self.side, self.max_size = stored.game, stored.side, stored.max_size
-        self.observation_space, self.action_space = stored.observation_space, stored.action_space
-        self.recipe, self.lost, self._skipped = stored.recipe, tuple(stored.lost), stored.skipped
-        self.attachments: dict[str, Any] = dict(stored.attachments)
-        wrappers = None if game is None else wrappers_in_play(game)
-        self._validator = PolicyValidator(
-            self.observation_space, self.action_space, masked, wrappers
-        )
+    def _start(self, contents: PoolContents, game: Env | None, masked: bool | None) -> None:
+        manifest, policies, self._skipped = contents
+        self._identifier, self.game_id = manifest.identifier, manifest.game
+        self.side, self.max_size, self.recipe = manifest.side, manifest.max_size, manifest.recipe
+        spaces = manifest.observation_space, manifest.action_space
+        self.observation_space, self.action_space = spaces
+        self.attachments: dict[str, Any] = dict(manifest.attachments)
+        self.lost = tuple(manifest.lost)
+        self._meta_data: MutableMapping[str, Any] = _new_meta_data(manifest)
+        self._own_mixture = manifest.mixture
         self._entries = {
-            one.id: Entry(one.id, one.policy, serial, one.pinned, dict(one.tags), one.uid)
-            for serial, one in enumerate(stored.entries)
+            one.id: Entry(one.id, policies[one.id], serial, one.pinned, dict(one.tags), one.uid)
+            for serial, one in enumerate(manifest.policies)
         }
-        self._next_serial = len(self._entries)
-        # The ids, and the same as a set for `in`.
-        self._indexed: tuple[tuple[str, ...], frozenset[str]] = (), frozenset()
-        self._changes = 0
+        self._next_serial, self._changes = len(self._entries), 0
+        wrappers = None if game is None else wrappers_in_play(game)
+        self._validator = PolicyValidator(*spaces, masked, wrappers)
         # The uids that were saved and are still held, and those that were saved and then removed.
-        self._saved = {entry.uid for entry in stored.entries}
+        self._saved = {one.uid for one in manifest.policies}
         self._removed: list[str] = []
-        self._source: PolicySource = None  # for ids that are registered on the spec
+        self._followed: SpecLike | None = None  # see `from_spec`, and so is the source
+        self._source: PolicySource = None
         self._expected: Entry | None = None  # see `_expect`
-        self._adopt(spec_for(stored))
-
-    def _adopt(self, spec: SpecLike) -> None:
-        self.spec = cast(StrategySpec, spec)  # MALib's has the same members
-        if isinstance(spec, StrategySpec):
-            spec._pool = self
 
     @classmethod
     def from_spec(
@@ -155,7 +134,7 @@ class Population:
         """A pool that follows a spec built elsewhere, ours or MALib's.
 
         Args:
-            spec: Stays live: later changes to it count for the pool.
+            spec: Stays live: later changes to it count for the pool, and the other way round.
             game: As for `Population`, and so are `side` and `teams`.
             policies: The policies, as a mapping or a function of the id. Those that it lacks come
                 from the spec's `load_from_checkpoint`, never from an untrained `gen_policy()`.
@@ -164,21 +143,6 @@ class Population:
             InvalidArgumentError: The spec is not valid, or there are no weights for one of its ids.
             IncompatibleError: The spec's pool or a policy does not fit the game.
         """
-        pool = cls._following(spec, game, policies, side, teams)
-        if getattr(spec, "_pool", None) is None:
-            pool._adopt(spec)
-        return pool
-
-    @classmethod
-    def _following(
-        cls,
-        spec: SpecLike,
-        game: object,
-        policies: PolicySource,
-        side: str | None,
-        teams: TeamsLike | None,
-    ) -> Self:
-        """`from_spec` without a link from the spec to the pool, which would keep it alive."""
         if not all(hasattr(spec, name) for name in ("id", "policy_ids", "meta_data")):
             raise InvalidArgumentError(f"Expected a Population or a StrategySpec, not {spec!r}.")
         if not (policies is None or isinstance(policies, Mapping) or callable(policies)):
@@ -188,13 +152,14 @@ class Population:
         validate_meta_data(spec.policy_ids, spec.meta_data)
         game = as_env(game)
         pool = cls(game, side, teams=teams)
-        if (origin := origin_of(spec)) is not None:
+        if (origin := _origin_of(spec)) is not None:
             role = Role(pool.observation_space, pool.action_space, masked=False)
             role.require_spaces(
                 origin.observation_space, origin.action_space, origin.game, game.name
             )
             _require_game(origin.recipe, origin.game, game)
-        pool.spec, pool._source = cast(StrategySpec, spec), policies
+        pool._followed, pool._source = spec, policies
+        pool._identifier, pool._meta_data = spec.id, spec.meta_data
         for policy_id in spec.policy_ids:
             pool._fetch(policy_id)
         return pool
@@ -222,16 +187,14 @@ class Population:
             InvalidArgumentError: A policy needs code that `policies` does not give.
             IncompatibleError: The pool is for another game, or `policies` does not fit it.
         """
-        pool, stored = cls.__new__(cls), read_pool(folder, policies, skip_damaged)
+        pool, contents = cls.__new__(cls), read_pool(folder, policies, skip_damaged)
         if game is None:
-            pool._start(stored, None, None)
+            pool._start(contents, None, None)
         else:
             game = as_env(game)
-            role = _role_in(game, stored)
-            pool._start(stored, role.masked, game)
-            pool._require_role(role, game.name)
+            pool._start(contents, game, _role_in(game, contents.manifest).masked)
             pool.require_game(game)
-        set_checkpoint_dir(pool.spec, folder)
+        pool._note_folder(folder)
         return pool
 
     def save(self, folder: Folder, *, overwrite: bool = False) -> None:
@@ -245,12 +208,26 @@ class Population:
             StorageError: The folder holds another pool or cannot be written. It is unchanged.
             InvalidArgumentError: JSON cannot hold an attachment or the spec's `meta_data`.
         """
-        entries = [self.entry(name) for name in self]
-        stored = dataclasses.replace(self._stored(entries), meta_data=storable_meta_data(self.spec))
+        entries = [self.entry(policy_id) for policy_id in self]
+        shares = self._mixture.prob_list or [None] * len(entries)
+        listed = [
+            StoredPolicy.model_construct(
+                id=entry.id,
+                probability=share,
+                pinned=bool(entry.pinned),
+                tags=entry.tags,
+                kind=kind_of(entry.policy),
+                uid=entry.uid,
+            )
+            for entry, share in zip(entries, shares, strict=True)
+        ]
+        fields = {"policies": listed, "meta_data": _storable_meta_data(self._meta_data)}
+        policies = {entry.id: entry.policy for entry in entries}
+        contents = PoolContents(self._header().model_copy(update=fields), policies, self._skipped)
         # Noted first: a save that is interrupted may still have gone through.
         self._saved.update(entry.uid for entry in entries)
-        write_pool(folder, stored, overwrite)
-        set_checkpoint_dir(self.spec, folder)
+        write_pool(folder, contents, overwrite)
+        self._note_folder(folder)
 
     def for_game(self, game: object) -> Self:
         """A copy of the pool for another game, such as its own with other options.
@@ -265,22 +242,11 @@ class Population:
             IncompatibleError: The game has other spaces.
         """
         game, pool = as_env(game), type(self).__new__(type(self))
-        stored = self._stored([self.entry(name) for name in self])
-        role = _role_in(game, stored)
-        self._require_role(role, game.name)
-        empty = dataclasses.replace(
-            self._stored([]),
-            identifier=self.side or game.name,
-            game=game.name,
-            recipe=GameRecipe.of(game),
-            attachments={},
-            skipped={},
-        )
-        pool._start(empty, role.masked, game)
-        for one in stored.entries:
-            pool.add(one.id, one.policy, pinned=one.pinned, tags=one.tags)
-        if stored.probabilities is not None:
-            pool.spec.update_prob_list(self.mixture)
+        role = _role_in(game, self._header())
+        pool._start(_empty_pool(game, self.side, role, self.max_size), game, role.masked)
+        for entry in map(self.entry, self):
+            pool.add(entry.id, entry.policy, pinned=entry.pinned, tags=entry.tags)
+        pool._mixture, pool.lost = self._mixture, self.lost
         return pool
 
     def require_game(self, game: Env) -> None:
@@ -319,8 +285,8 @@ class Population:
                 pinned policies.
             IncompatibleError: The policy does not fit the pool's spaces.
         """
-        validate_meta_data([policy_id], {**self.spec.meta_data, "prob_list": None})
-        listed = policy_id in self.spec.policy_ids
+        Mixture.checked([policy_id])
+        listed = policy_id in self
         old = self._entries.get(policy_id) if listed else None
         if old is not None and not replace:
             raise InvalidArgumentError(
@@ -333,11 +299,9 @@ class Population:
         entry.pinned, entry.tags = pinned or (old is not None and old.pinned), own_tags
         if not listed:
             evicted = self._to_evict()
-            self.spec.register_policy_id(policy_id)
-            if len(self.spec.policy_ids) == 1 and self.spec.meta_data.get("prob_list") is not None:
-                self.spec.meta_data["prob_list"] = [1.0]
-            for name in evicted:
-                self.remove(name)
+            self._mixture = self._mixture.over([*self, policy_id])
+            for oldest in evicted:
+                self.remove(oldest)
         self._hold(entry)
 
     def remove(self, policy_id: str) -> None:
@@ -348,18 +312,23 @@ class Population:
         """
         if policy_id not in self:
             raise unknown_id("policy", policy_id, self)
-        unregister(self.spec, policy_id)
+        self._mixture = self._mixture.over(other for other in self if other != policy_id)
         self._drop(policy_id)
+
+    @cached_property
+    def spec(self) -> StrategySpec:
+        """The pool's ids and mixture as a `StrategySpec`. A change to either shows in both."""
+        return PoolSpec(self)
 
     @property
     def ids(self) -> tuple[str, ...]:
         """The policies' ids, from the oldest to the newest."""
-        return tuple(self.spec.policy_ids)
+        return self._mixture.ids
 
     @property
     def mixture(self) -> dict[str, float]:
         """Each policy's probability."""
-        return dict(zip(self.ids, mixture_of(self.spec).tolist(), strict=True))
+        return shares_of(self._mixture, self._identifier)
 
     def entry(self, policy_id: str) -> Entry:
         """A policy with its `pinned`, `tags` and `uid`. `pool[policy_id]` is the policy alone.
@@ -377,53 +346,72 @@ class Population:
         return self.entry(policy_id).policy
 
     def __contains__(self, policy_id: object) -> bool:
-        ids = self.ids
-        if self._indexed[0] is not ids:
-            self._indexed = ids, frozenset(ids)
-        return isinstance(policy_id, str) and policy_id in self._indexed[1]
+        return isinstance(policy_id, str) and policy_id in self._mixture.shares
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.ids)
 
     def __len__(self) -> int:
-        return len(self.spec.policy_ids)
+        return len(self.ids)
 
     def __repr__(self) -> str:
         lost = f", and lost {self.lost}" if self.lost else ""
         return f"<Population for {self.side or 'any side'} of {self.game_id}: {self.ids}{lost}>"
 
-    def _stored(self, entries: list[Entry]) -> StoredPool[Policy]:
-        """The pool as plain data, with all its entries or with none, and no `meta_data`."""
-        listed = self.spec.meta_data.get("prob_list")
-        return StoredPool(
-            identifier=self.spec.id,
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "spec"}
+
+    @property
+    def _mixture(self) -> Mixture:
+        if (spec := self._followed) is not None:  # it cannot tell us when it is changed
+            listed = spec.meta_data.get("prob_list")
+            now = Mixture(tuple(spec.policy_ids), None if listed is None else tuple(listed))
+            if now != self._own_mixture:
+                self._own_mixture = mixture_of(spec)
+        return self._own_mixture
+
+    @_mixture.setter
+    def _mixture(self, mixture: Mixture) -> None:
+        self._own_mixture = mixture
+        if self._followed is not None:
+            set_mixture(self._followed, mixture)
+
+    def _header(self) -> Manifest:
+        """The pool's manifest, without its policies and `meta_data`."""
+        return Manifest.model_construct(
+            identifier=self._identifier,
             game=self.game_id,
-            recipe=self.recipe,
             side=self.side,
+            max_size=self.max_size,
+            policies=[],
+            recipe=self.recipe,
             observation_space=self.observation_space,
             action_space=self.action_space,
-            max_size=self.max_size,
-            probabilities=None if listed is None or not entries else list(map(float, listed)),
-            entries=[StoredEntry(e.id, e.policy, e.pinned, e.uid, e.tags) for e in entries],
-            removed=self._removed,
             attachments=self.attachments,
-            lost=self.lost,
-            skipped=self._skipped,
+            removed=self._removed,
+            lost=list(self.lost),
         )
 
+    def _note_folder(self, folder: Folder) -> None:
+        """Let a copy of the spec find the weights, in another process too."""
+        self._meta_data["checkpoint_dir"] = os.path.abspath(os.path.expanduser(folder))
+
+    def _make_newest(self, policy_id: str) -> None:
+        others = (other for other in self if other != policy_id)
+        self._mixture = self._mixture.over([*others, policy_id])
+
     def _revision(self) -> tuple[object, ...]:
-        """Changes with the policies and their mixture, also after a direct edit of the spec."""
-        listed = self.spec.meta_data.get("prob_list")
-        return self._changes, self.ids, None if listed is None else list(listed)
+        """Changes with the policies and their mixture."""
+        return self._changes, self._mixture
 
     def _drawable(self) -> dict[Entry, float]:
         """The entries with their probabilities. An id of probability 0 may still lack weights."""
         for gone in self._entries.keys() - set(self.ids):  # taken off the spec directly
             self._drop(gone)
         chances = {
-            self.entry(name): chance
-            for name, chance in self.mixture.items()
-            if chance > 0 or name in self._entries
+            self.entry(policy_id): chance
+            for policy_id, chance in self.mixture.items()
+            if chance > 0 or policy_id in self._entries
         }
         return chances if self._expected is None else {**chances, self._expected: 0.0}
 
@@ -437,8 +425,6 @@ class Population:
     def _require_role(self, role: Role, where: str) -> None:
         role.require_spaces(self.observation_space, self.action_space, self.game_id, where)
 
-    _warn_of_another = require_game
-
     def _new_serial(self) -> int:
         self._next_serial += 1
         return self._next_serial - 1
@@ -446,7 +432,7 @@ class Population:
     def _hold(self, entry: Entry) -> None:
         self._drop(entry.id)
         self._entries[entry.id] = entry
-        self.lost = tuple(name for name in self.lost if name != entry.id)
+        self.lost = tuple(lost for lost in self.lost if lost != entry.id)
         if self._expected is not None and self._expected.architecture == entry.architecture:
             self._expected = None
 
@@ -463,7 +449,8 @@ class Population:
                 f"A pool holds at most {MAX_POOL_SIZE} policies. Set max_size."
             )
         excess = 0 if self.max_size is None else max(0, len(self) + 1 - self.max_size)
-        unpinned = (name for name in self if not getattr(self._entries.get(name), "pinned", False))
+        pinned = {entry.id for entry in self._entries.values() if entry.pinned}
+        unpinned = (policy_id for policy_id in self if policy_id not in pinned)
         evicted = list(itertools.islice(unpinned, excess))
         if len(evicted) < excess:
             raise InvalidArgumentError(
@@ -474,12 +461,146 @@ class Population:
 
     def _fetch(self, policy_id: str) -> None:
         """Get the weights of an id that only the spec has."""
-        found = policy_for_spec(self.spec, policy_id, self._source)
+        spec = self.spec if self._followed is None else self._followed
+        found = policy_for_spec(spec, policy_id, self._source)
         self._hold(self._validator.entry(policy_id, found, self._new_serial()))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._adopt(self.spec)
+
+class PoolSpec(StrategySpec):
+    """The `spec` of a pool. It holds nothing itself, and a copy or a pickle is a plain spec."""
+
+    def __init__(self, pool: Population) -> None:
+        self.pool, self.meta_data = pool, _MetaData(pool)
+
+    @property
+    def id(self) -> str:
+        return self.pool._identifier
+
+    @id.setter
+    def id(self, identifier: str) -> None:
+        self.pool._identifier = identifier
+
+    @property
+    def policy_ids(self) -> tuple[str, ...]:
+        return self.pool.ids
+
+    @policy_ids.setter
+    def policy_ids(self, ids: tuple[str, ...]) -> None:
+        self.pool._mixture = self.pool._mixture.over(ids)
+
+    def load_from_checkpoint(self, policy_id: str, policies: PolicySource = None) -> Policy:
+        if policy_id in self.pool and policy_id in self.pool._entries:
+            return self.pool[policy_id]
+        return super().load_from_checkpoint(policy_id, policies)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StrategySpec, (self.id, self.policy_ids, dict(self.meta_data))
+
+
+class _MetaData(MutableMapping[str, Any]):
+    """A pool's meta data, with its mixture under the key `prob_list`."""
+
+    def __init__(self, pool: Population) -> None:
+        self._pool = pool
+
+    def _items(self) -> dict[str, Any]:
+        items, listed = dict(self._pool._meta_data), self._pool._mixture.prob_list
+        return items if listed is None else {**items, "prob_list": _ProbList(listed, self)}
+
+    def __getitem__(self, key: str) -> Any:
+        return self._items()[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items())
+
+    def __len__(self) -> int:
+        return len(self._items())
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key != "prob_list":
+            self._pool._meta_data[key] = value
+        else:
+            mixture = Mixture.checked(self._pool.ids, value)
+            self._pool._meta_data.pop(key, None)  # of a spec that the pool follows
+            self._pool._mixture = mixture
+
+    def __delitem__(self, key: str) -> None:
+        if key == "prob_list" and key in self:
+            self[key] = None
+        else:
+            del self._pool._meta_data[key]
+
+    def __repr__(self) -> str:
+        return repr(self._items())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self._items(),)
+
+
+class _ProbList(list[float]):
+    """A copy of a pool's probabilities, through which an assignment reaches the pool."""
+
+    def __init__(self, values: tuple[float, ...], meta_data: _MetaData) -> None:
+        super().__init__(values)
+        self._meta_data = meta_data
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        super().__setitem__(index, value)
+        self._meta_data["prob_list"] = list(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
+def untrained_policy(*, action_space: Space, **recipe: object) -> RandomPolicy:
+    """The `policy_cls` of a pool's own spec."""
+    return RandomPolicy(action_space)
+
+
+def _empty_pool(game: Env, side: str | None, role: Role, max_size: int | None) -> PoolContents:
+    manifest = Manifest.model_construct(
+        identifier=side or game.name,
+        game=game.name,
+        side=side,
+        max_size=max_size,
+        policies=[],
+        recipe=GameRecipe.of(game),
+        observation_space=role.observation_space,
+        action_space=role.action_space,
+    )
+    return PoolContents(manifest)
+
+
+def _new_meta_data(manifest: Manifest) -> dict[str, Any]:
+    stored = {key: value for key, value in manifest.meta_data.items() if key not in _NOT_STORED}
+    kwargs = stored["kwargs"] if isinstance(stored.get("kwargs"), Mapping) else {}
+    spaces = {key: getattr(manifest, key) for key in SPACES}
+    made = {"policy_cls": untrained_policy, "kwargs": {**kwargs, **spaces}}
+    return {"experiment_tag": manifest.game, **stored, **made}
+
+
+def _storable_meta_data(meta_data: Mapping[str, Any]) -> dict[str, Any]:
+    def storable(items: Mapping[str, Any], skipped: tuple[str, ...]) -> dict[str, Any]:
+        return {
+            key: json_copy(value, f"To be saved, {key!r} in the spec's meta_data must be one that")
+            for key, value in items.items()
+            if key not in skipped
+        }
+
+    kwargs = storable(meta_data["kwargs"] or {}, SPACES)
+    return storable({**meta_data, "kwargs": kwargs}, _NOT_STORED)
+
+
+def _origin_of(spec: SpecLike) -> Manifest | None:
+    """The game and the spaces of the pool that a spec stands for, if it stands for one."""
+    if isinstance(spec, PoolSpec):
+        return spec.pool._header()
+    folder = spec.meta_data.get("checkpoint_dir") if isinstance(spec, StrategySpec) else None
+    if folder is not None and (as_folder(folder) / MANIFEST).is_file():
+        return read_manifest(folder)
+    if spec.meta_data["policy_cls"] is untrained_policy:
+        return Manifest.model_construct(**{key: spec.meta_data["kwargs"][key] for key in SPACES})
+    return None
 
 
 def _require_game(recipe: GameRecipe | None, name: str | None, game: Env) -> None:
@@ -499,12 +620,14 @@ def _require_game(recipe: GameRecipe | None, name: str | None, game: Env) -> Non
         )
 
 
-def _role_in(game: Env, stored: StoredPool[Policy]) -> Role:
-    """The role that a stored pool would have in `game`, whether or not it fits."""
-    agents = game.teams.get(str(stored.side), (str(stored.side),))
+def _role_in(game: Env, pool: Manifest) -> Role:
+    """The role that a pool has in `game`, which must have its spaces."""
+    agents = game.teams.get(str(pool.side), (str(pool.side),))
     if not set(agents) <= set(game.agents):
         agents = game.agents  # a side from `teams=` is not the game's to know
     first = first_shapes(game)[1]
     roles = [Role.of(game, [agent], first, "") for agent in agents]
-    spaces = stored.observation_space, stored.action_space
-    return next((role for role in roles if role[:2] == spaces), roles[0])
+    spaces = pool.observation_space, pool.action_space
+    role = next((role for role in roles if role[:2] == spaces), roles[0])
+    role.require_spaces(*spaces, pool.game, game.name)
+    return role

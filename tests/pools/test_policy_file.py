@@ -14,7 +14,7 @@ from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from tests.policies.models import CHOICE, SINE, VECTOR, Greedy, Noise, actions, build, draw
-from tests.selfplay.population.storage.pools import Numbered, pool_of
+from tests.pools.pools import Numbered, pool_of
 from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, StorageError
 from zoo_bridge.core.normalizer import Normalizer
 from zoo_bridge.policies import (
@@ -26,15 +26,8 @@ from zoo_bridge.policies import (
     from_sb3,
 )
 from zoo_bridge.policies.lookup import LookupPolicy, observation_code
-from zoo_bridge.selfplay.population.storage import (
-    StoredEntry,
-    decode_policy,
-    encode_policy,
-    needs_code,
-    read_policy,
-    read_pool,
-    write_pool,
-)
+from zoo_bridge.pools import Entry, decode_policy, encode_policy, needs_code, read_policy
+from zoo_bridge.pools.folder import read_pool, write_pool
 
 pytestmark = pytest.mark.filterwarnings("ignore::zoo_bridge.policies.HostPolicyWarning")
 OBSERVATIONS = draw(VECTOR, 32)
@@ -78,7 +71,7 @@ def lookup():
 
 def save(folder, policy):
     policy = policy.fitted(VECTOR, CHOICE)
-    write_pool(folder, pool_of(StoredEntry("it", policy, False, "uid")))
+    write_pool(folder, pool_of(Entry("it", policy, 0)))
     return policy
 
 
@@ -125,7 +118,7 @@ def test_round_trip(tmp_path, case):
 
 
 def test_released_weight_files_keep_their_bytes_once_they_are_upgraded():
-    paths = sorted((Path(__file__).parents[3] / "released").glob("**/weights/*.safetensors"))
+    paths = sorted((Path(__file__).parents[1] / "released").glob("**/weights/*.safetensors"))
     assert paths
     for path in paths:
         data = encode_policy(decode_policy(path.read_bytes(), path.stem))
@@ -156,7 +149,7 @@ def test_another_process_plays_an_sb3_policy_without_torch_or_pickle(tmp_path):
     policy = save(tmp_path, from_sb3(build(PPO)))
     script = f"""
 import sys, numpy as np
-from zoo_bridge.selfplay.population.storage import read_policy
+from zoo_bridge.pools import read_policy
 unpickled = []
 sys.addaudithook(lambda event, _: event == "pickle.find_class" and unpickled.append(event))
 policy = read_policy({str(tmp_path)!r}, "it")

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from tests.selfplay.matchmaking.specs import play, spec_of
+from tests.pools.specs import play, spec_of
 from zoo_bridge.core import ZooBridgeError
 from zoo_bridge.selfplay.matchmaking import MATCHMAKERS, make_matchmaker
 

@@ -8,7 +8,6 @@ import pydantic
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from zoo_bridge.core.errors import StorageError
 from zoo_bridge.core.spaces import map_space
 from zoo_bridge.storage.records import Record
 
@@ -106,8 +105,7 @@ SpaceRecord = Annotated[
 ]
 
 
-def build_space(record: SpaceRecord, where: str) -> Space:
-    """The space that is described at `where`."""
+def _build(record: SpaceRecord) -> Space:
     try:
         if record.key is not None:
             raise ValueError("only a part of a Dict has a 'key'")
@@ -115,11 +113,16 @@ def build_space(record: SpaceRecord, where: str) -> Space:
             raise ValueError(f"it has more values than the limit of {MAX_SPACE_SIZE:,}")
         return record.build()
     except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError) as error:
-        raise StorageError(f"{where} is not a valid space: {str(error)[:200]}.") from error
+        raise ValueError(f"it is not a valid space: {str(error)[:200]}") from error
+
+
+_Built = Annotated[SpaceRecord, pydantic.AfterValidator(_build)]
+# The type of a record's field that holds what `space_to_json` gives.
+StoredSpace = Annotated[Space, pydantic.GetPydanticSchema(lambda _, schema_of: schema_of(_Built))]
 
 
 def space_to_json(space: Space) -> dict[str, Any]:
-    """A description from which `build_space` makes an equal space, in the same key order."""
+    """A description from which a `StoredSpace` makes an equal space, in the same key order."""
     if isinstance(space, Dict):
         parts = [{"key": key, **space_to_json(part)} for key, part in space.spaces.items()]
         return {"type": "Dict", "spaces": parts}

@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 
 from zoo_bridge.core.errors import InvalidArgumentError, real_number
 from zoo_bridge.policies.policy_info import PerArmPolicyInfo, PolicyInfo
-from zoo_bridge.selfplay.matchmaking.results import Results
-from zoo_bridge.selfplay.population.spec import as_generator
+from zoo_bridge.pools.matchmaking.results import Results
+from zoo_bridge.pools.spec import as_generator
 
 
 class Spec(Protocol):
@@ -102,8 +102,9 @@ class Matchmaker(ABC):
         """
         generator = as_generator(key)
         probabilities = np.array(list(self.mixture(spec).values()))
-        index, info = self._draw(probabilities, generator)
-        return spec.policy_ids[index], info
+        chosen = int(generator.choice(len(probabilities), p=probabilities))
+        info = self._report(chosen, generator)
+        return spec.policy_ids[chosen], info._replace(log_probability=np.log(probabilities[chosen]))
 
     def win_rate(self, opponent_id: str) -> float:
         """The learner's decayed mean score against this opponent; 0.5 before they have met."""
@@ -137,8 +138,5 @@ class Matchmaker(ABC):
     def _learn(self, opponent_ids: list[str], scores: list[float]) -> None:
         self._results.add(opponent_ids, scores)
 
-    def _draw(
-        self, probabilities: np.ndarray, generator: np.random.Generator
-    ) -> tuple[int, PolicyInfo | PerArmPolicyInfo]:
-        index = int(generator.choice(len(probabilities), p=probabilities))
-        return index, PolicyInfo(log_probability=np.log(probabilities[index]))
+    def _report(self, chosen: int, generator: np.random.Generator) -> PolicyInfo | PerArmPolicyInfo:
+        return PolicyInfo()

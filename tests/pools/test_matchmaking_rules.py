@@ -3,11 +3,11 @@ import pytest
 from scipy import integrate, stats
 from scipy.special import softmax
 
-from tests.selfplay.matchmaking.specs import play, spec_of
+from tests.pools.specs import play, spec_of
 from zoo_bridge.core import ZooBridgeError
 from zoo_bridge.policies.policy_info import BanditPolicyType
+from zoo_bridge.pools.matchmaking.bandits import chance_of_highest
 from zoo_bridge.selfplay import matchmaking as mm
-from zoo_bridge.selfplay.matchmaking.estimates import chance_of_highest
 
 WIN_RATES = {"a": 0.9, "b": 0.2, "c": 0.5}
 
@@ -124,6 +124,14 @@ def test_bandits_report_what_they_maximised():
         (mm.Falcon(), BanditPolicyType.FALCON),
     ]:
         assert report(matchmaker).bandit_policy_type.tolist() == [kind]
+
+
+def test_epsilon_greedy_reports_exploring_as_often_as_it_explores():
+    matchmaker, rng = play(mm.EpsilonGreedy(0.3), WIN_RATES), np.random.default_rng(0)
+    choices = [matchmaker.choose(spec_of("abc"), rng) for _ in range(600)]
+    explored = [id for id, info in choices if info.bandit_policy_type == BanditPolicyType.UNIFORM]
+    counts = [*map(explored.count, "abc"), len(choices) - len(explored)]
+    assert stats.chisquare(counts, [60, 60, 60, 420]).pvalue > 0.001
 
 
 def test_the_linear_model_informs_a_newcomers_estimate():

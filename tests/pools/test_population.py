@@ -1,3 +1,4 @@
+import copy
 import pickle
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from zoo_bridge import wrappers
 from zoo_bridge.policies import JaxPolicy, Policy, RandomPolicy
 from zoo_bridge.selfplay import OpponentWrapper, Population, StrategySpec
 
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[2]
 GAME = Bids(steps=1, at_once=True)
 
 
@@ -188,6 +189,30 @@ def test_a_pools_spec_stands_for_the_live_pool():
     ):
         assert OpponentWrapper(GAME, pool.spec).populations == (pool,)
         assert bid_of(pool.spec.load_from_checkpoint("a")) == 1
+
+
+@pytest.mark.parametrize("followed", [False, True])
+def test_a_pools_spec_is_a_view_of_it(followed):
+    weights, given = {"a": constant(1), "b": constant(2)}, MalibSpec("ab", meta())
+    pool = Population.from_spec(given, GAME, weights) if followed else pool_of(GAME, **weights)
+    meta_data = pool.spec.meta_data
+    meta_data["prob_list"] = [0.25, 0.75]
+    assert pool.mixture == {"a": 0.25, "b": 0.75}
+    meta_data["prob_list"][:] = [1, 0]
+    pool.add("c", constant(3))
+    with pytest.raises(zb.ZooBridgeError, match="sum to 2"):
+        meta_data["prob_list"][1] = 1
+    for spec in (pool.spec, given) if followed else (pool.spec,):
+        assert (spec.policy_ids, spec.meta_data["prob_list"]) == (("a", "b", "c"), [1, 0, 0])
+
+    detached, other = copy.deepcopy(pool.spec), copy.deepcopy(pool)
+    detached.meta_data["prob_list"][:] = [0, 1, 0]
+    other.spec.update_prob_list({"a": 0, "c": 1})
+    assert (pool.mixture["a"], detached.sample(), other.mixture["c"]) == (1, "b", 1)
+
+    del meta_data["prob_list"]
+    pool.remove("a")
+    assert (pool.mixture, "prob_list" in meta_data) == ({"b": 0.5, "c": 0.5}, False)
 
 
 def test_weights_come_from_the_specs_own_checkpoint_unless_given():
