@@ -75,13 +75,16 @@ def add_replay(page: Page, lineup: Lineup, runs: Sequence[Run], seed: int) -> No
         lineup = lineup.only({run.folder.name for run in runs})
     else:
         lineup = lineup.select()
-    if not lineup.game.can_render:
+    # A league's payoffs are stored, so only this finds out whether its policies can be read.
+    if not (lineup.game.can_render or lineup.kind == "league"):
         return
     lineup = lineup.seated()
     try:
         pools = lineup.every_side()
     except (InvalidArgumentError, StorageError) as error:  # a policy needs code, or is lost
         page.notes.append(f"There is no replay. {error}")
+        return
+    if not lineup.game.can_render:
         return
     page.frames = list(
         replay(lineup.game, pools, seed, teams=lineup.teams, max_steps=_REPLAY_STEPS)
