@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from brax import envs
+from brax import envs, fluid
 from brax.envs.wrappers import training
 from gymnasium.spaces import Box
 
@@ -10,6 +10,7 @@ import zoo_bridge as zb
 from tests.suites.oracles import assert_agrees, ending
 from tests.suites.playing import assert_traces_in_every_setting, ids, play
 from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError
+from zoo_bridge.suites.brax import working_fluid
 
 pytestmark = pytest.mark.filterwarnings("ignore:Brax System")
 
@@ -45,7 +46,10 @@ def assert_is_the_robot(env, robot, steps=5):
 @pytest.mark.parametrize("name", ids(envs._envs, {"fast"}))
 def test_every_robot_is_braxs_own(name):
     env = zb.make(f"brax/{name}")
-    assert_is_the_robot(env, envs.get_environment(name), steps=3)
+    play(env, steps=1)
+    assert fluid.jp is jnp
+    with working_fluid():  # which Brax's own swimmer needs too
+        assert_is_the_robot(env, envs.get_environment(name), steps=3)
     assert env.time_limit == 1000
 
 

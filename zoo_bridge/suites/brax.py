@@ -1,8 +1,9 @@
 """Brax's single-agent robots. MuJoCo Playground's have the same interface, and share the class."""
 
+import contextlib
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,7 +15,7 @@ from zoo_bridge.core import Env
 from zoo_bridge.core.env import State
 from zoo_bridge.core.errors import IncompatibleError, whole_number
 from zoo_bridge.suites._foreign import (
-    SingleAgentEnv,
+    ForeignEnv,
     Transition,
     as_info,
     as_member,
@@ -43,12 +44,18 @@ _LONGEST = 2**24  # Brax counts steps in a float32
 _BOOKKEEPING = ("steps", "truncation", "time_out", "episode_done", "episode_metrics", "rng")
 
 
-def _clip(x: Array, *bounds: Any, a_min: float | None = None, **named: Any) -> Array:
-    return jnp.clip(x, *bounds, **named) if a_min is None else jnp.maximum(x, a_min)
+@contextlib.contextmanager
+def working_fluid() -> Iterator[None]:
+    """A block in which water can be traced. Brax gives `clip` a keyword that JAX has removed."""
 
+    def clip(x: Array, *bounds: Any, a_min: float | None = None, **named: Any) -> Array:
+        return jnp.clip(x, *bounds, **named) if a_min is None else jnp.maximum(x, a_min)
 
-# The swimmer's water calls `clip` with a keyword that JAX 0.10 removed.
-fluid.jp = SimpleNamespace(**{**vars(jnp), "clip": _clip})
+    before, fluid.jp = fluid.jp, SimpleNamespace(**{**vars(jnp), "clip": clip})
+    try:
+        yield
+    finally:
+        fluid.jp = before
 
 
 def env_ids() -> list[str]:
@@ -91,7 +98,7 @@ def episode_options(
     }
 
 
-class BraxEnv(SingleAgentEnv):
+class BraxEnv(ForeignEnv):
     """Actions lie in [-1, 1]. A robot whose motors have another range scales them itself."""
 
     _raw_keys = True
@@ -129,10 +136,12 @@ class BraxEnv(SingleAgentEnv):
         return draw_robot(self._robot.sys.mj_model, state.pipeline_state.q)
 
     def _reset(self, key: Array) -> Transition:
-        return self._transition(self._episodic.reset(key))
+        with working_fluid():
+            return self._transition(self._episodic.reset(key))
 
     def _step(self, state: State, action: Array, key: Array) -> Transition:
-        return self._transition(self._episodic.step(state, action))
+        with working_fluid():
+            return self._transition(self._episodic.step(state, action))
 
     def _transition(self, state: State) -> Transition:
         done, cut = state.done > 0, state.info.get("truncation", 0) > 0

@@ -18,7 +18,7 @@ from zoo_bridge.core import Env
 from zoo_bridge.core.env import State
 from zoo_bridge.core.errors import IncompatibleError
 from zoo_bridge.suites._foreign import (
-    SingleAgentEnv,
+    ForeignEnv,
     Transition,
     as_info,
     as_member,
@@ -80,7 +80,7 @@ def wrap(upstream: object) -> Env | None:
     return in_working_precision(lambda: CraftaxEnv(game, game.default_params))
 
 
-class CraftaxEnv(SingleAgentEnv):
+class CraftaxEnv(ForeignEnv):
     """The info has `Achievements/<name>`: 100 once it has been reached, else 0."""
 
     _raw_keys = True  # its state keeps one, and a raw key packs into the runner's buffer

@@ -16,17 +16,14 @@ from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import placeholder
 from zoo_bridge.suites._foreign import (
     ForeignEnv,
+    Transition,
     as_info,
     as_member,
     as_tree,
     fitted_space,
     from_tree,
-    holding,
-    info_like,
     layers,
-    templates,
     to_gymnasium,
-    typed_like,
 )
 
 __all__ = ["env_ids", "wrap"]
@@ -61,63 +58,46 @@ class CrazyRLEnv(ForeignEnv):
         self.name = type(layers(upstream)[-1]).__name__
         count = whole_number("num_drones", upstream.num_drones)
         self.agents = tuple(f"agent_{index}" for index in range(count))
-        self._actions = self._declared("action_space")
-        self._with_either_key(self._trace)
-        if self._reward.shape[:1] != (count,) or self._reward.ndim > 2:
+        self._action_spaces = self._declared("action_space")
+        idle = {agent: placeholder(space) for agent, space in self._action_spaces.items()}
+        shape = self._trace(self._joined(idle)).reward.shape
+        if shape[:1] != (count,) or len(shape) > 2:
             raise IncompatibleError(
-                f"{self.name} gives rewards of shape {self._reward.shape}. With {count} drones "
+                f"{self.name} gives rewards of shape {shape}. With {count} drones "
                 f"they must have the shape ({count},), or ({count}, K) for K objectives."
             )
+        self._reward_shape = shape[1:]
         views = jax.eval_shape(self._by_agent, self._observation)
-        self._observations = {
+        self._observation_spaces = {
             agent: fitted_space(space, views[agent])
             for agent, space in self._declared("observation_space").items()
         }
-        one_reward = jax.ShapeDtypeStruct(self._reward.shape[1:], np.float32)
+        one_reward = jax.ShapeDtypeStruct(self._reward_shape, np.float32)
         rewards = self._declared("reward_space") if hasattr(upstream, "reward_space") else {}
         self._rewards = {
             agent: fitted_space(rewards.get(agent), one_reward) for agent in self.agents
         }
         self.state_space = self._global_space()
 
-    def observation_space(self, agent: str) -> gymnasium.Space:
-        return self._observations[agent]
-
-    def action_space(self, agent: str) -> gymnasium.Space:
-        return self._actions[agent]
-
     def reward_space(self, agent: str) -> gymnasium.Space:
         return self._rewards[agent]
-
-    def reset(self, key: Array) -> tuple[State, TimeStep]:
-        observation, info, state = self.upstream.reset(self._key(key))
-        nobody = jnp.zeros(len(self.agents), bool)
-        return self._emit(observation, jnp.zeros(self._reward.shape), nobody, nobody, info, state)
-
-    def _advance(self, state: State, actions: Actions, key: Array) -> tuple[State, TimeStep]:
-        return self._emit(
-            *self.upstream.step(from_tree(state), self._stacked(actions), self._key(key))
-        )
 
     def global_state(self, state: State) -> PyTree:
         if self.state_space is None:
             return super().global_state(state)
         return as_member(None, self.upstream.state(from_tree(state)))
 
-    def _trace(self) -> None:
-        def start() -> PyTree:
-            observation, info, state = self.upstream.reset(self._any_key())
-            return (as_tree(state), as_member(None, observation)), as_info(info)
+    def _reset(self, key: Array) -> Transition:
+        observation, info, state = self.upstream.reset(key)
+        return Transition(as_member(None, observation), as_tree(state), info=as_info(info))
 
-        def step(state: State) -> tuple[State, PyTree, PyTree]:
-            actions = self._stacked({a: placeholder(space) for a, space in self._actions.items()})
-            stepped = self.upstream.step(from_tree(state), actions, self._any_key())
-            observation, reward, _, _, info, state = stepped
-            return as_tree(state), as_member(None, observation), (reward, as_info(info))
+    def _step(self, state: State, action: PyTree, key: Array) -> Transition:
+        seen, reward, ended, cut, info, state = self.upstream.step(from_tree(state), action, key)
+        over = jnp.asarray(ended, bool).any() | jnp.asarray(cut, bool).any()
+        return Transition(as_member(None, seen), as_tree(state), reward, ended, over, as_info(info))
 
-        first, first_info = jax.eval_shape(start)
-        self._state, self._observation, (self._reward, info) = templates(self.name, first, step)
-        self._info = holding(info, first_info)
+    def _per_agent(self, state: State, seen: PyTree, timestep: TimeStep) -> tuple[State, TimeStep]:
+        return state, timestep.replace(observation=self._by_agent(seen))
 
     def _declared(self, method: str) -> dict[str, gymnasium.Space]:
         space_of = getattr(self.upstream, method)
@@ -132,7 +112,7 @@ class CrazyRLEnv(ForeignEnv):
             return None
         return None if emitted is None else fitted_space(None, emitted)
 
-    def _stacked(self, actions: Actions) -> PyTree:
+    def _joined(self, actions: Actions) -> PyTree:
         return jax.tree.map(lambda *rows: jnp.stack(rows), *(actions[name] for name in self.agents))
 
     def _by_agent(self, rows: PyTree) -> dict[str, PyTree]:
@@ -140,22 +120,3 @@ class CrazyRLEnv(ForeignEnv):
             agent: jax.tree.map(operator.itemgetter(index), rows)
             for index, agent in enumerate(self.agents)
         }
-
-    def _emit(
-        self,
-        observation: PyTree,
-        reward: Array,
-        ended: Array,
-        cut: Array,
-        info: object,
-        state: State,
-    ) -> tuple[State, TimeStep]:
-        terminated = jnp.broadcast_to(jnp.asarray(ended, bool), len(self.agents))
-        over = terminated.any() | jnp.asarray(cut, bool).any()
-        return typed_like(self._state, as_tree(state)), TimeStep(
-            observation=self._by_agent(typed_like(self._observation, as_member(None, observation))),
-            reward=reward,
-            terminated=terminated,
-            truncated=over & ~terminated,
-            info=info_like(self._info, as_info(info)),
-        )

@@ -18,7 +18,7 @@ from zoo_bridge.core.env import State
 from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, import_extra
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.suites._foreign import (
-    SingleAgentEnv,
+    ForeignEnv,
     Transition,
     accepts,
     as_info,
@@ -92,7 +92,7 @@ class TimedState(NamedTuple):
     steps: Array
 
 
-class FunctionalEnv(SingleAgentEnv):
+class FunctionalEnv(ForeignEnv):
     """All functions of one step get the same key, as in Gymnasium's `FunctionalJaxEnv`."""
 
     def __init__(self, upstream: FuncEnv, time_limit: int | None) -> None:

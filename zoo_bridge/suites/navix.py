@@ -15,7 +15,7 @@ from zoo_bridge.core import Env
 from zoo_bridge.core.env import State
 from zoo_bridge.core.errors import unknown_id
 from zoo_bridge.suites._foreign import (
-    SingleAgentEnv,
+    ForeignEnv,
     Transition,
     as_info,
     as_member,
@@ -73,7 +73,7 @@ def wrap(upstream: object) -> Env | None:
     return None
 
 
-class NavixEnv(SingleAgentEnv):
+class NavixEnv(ForeignEnv):
     """The state is Navix's `Timestep`, which carries its own random key."""
 
     _raw_keys = True

@@ -21,7 +21,7 @@ from zoo_bridge.core.env import State
 from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.suites._foreign import (
-    SingleAgentEnv,
+    ForeignEnv,
     Transition,
     as_member,
     box,
@@ -71,7 +71,7 @@ def wrap(upstream: object) -> Env | None:
     return None
 
 
-class XMiniGridEnv(SingleAgentEnv):
+class XMiniGridEnv(ForeignEnv):
     """`params.ruleset` is a `RuleSet`, or a `Benchmark` from which each episode draws one."""
 
     data_fields = ("params",)

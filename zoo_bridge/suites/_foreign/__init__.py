@@ -15,15 +15,14 @@ from zoo_bridge.suites._foreign.construction import (
     with_fields,
     with_limit,
 )
-from zoo_bridge.suites._foreign.drawing import drawn_through_pyplot, figure_to_rgb, offscreen_figure
-from zoo_bridge.suites._foreign.env import ForeignEnv, objectives
-from zoo_bridge.suites._foreign.outputs import (
-    holding,
-    info_like,
-    require_room,
-    templates,
-    typed_like,
+from zoo_bridge.suites._foreign.drawing import (
+    draw_robot,
+    drawn_through_pyplot,
+    figure_to_rgb,
+    offscreen_figure,
 )
+from zoo_bridge.suites._foreign.env import AGENT, ForeignEnv, Transition, objectives
+from zoo_bridge.suites._foreign.outputs import require_room, templates, typed_like
 from zoo_bridge.suites._foreign.precision import in_working_precision
 from zoo_bridge.suites._foreign.records import (
     as_info,
@@ -34,13 +33,11 @@ from zoo_bridge.suites._foreign.records import (
     is_number,
     is_sequence,
 )
-from zoo_bridge.suites._foreign.robots import draw_robot
-from zoo_bridge.suites._foreign.single_agent import SingleAgentEnv, Transition
 from zoo_bridge.suites._foreign.spaces import box, declared_space, fitted_space, to_gymnasium
 
 __all__ = [
+    "AGENT",
     "ForeignEnv",
-    "SingleAgentEnv",
     "Transition",
     "accepts",
     "as_info",
@@ -57,9 +54,7 @@ __all__ = [
     "figure_to_rgb",
     "fitted_space",
     "from_tree",
-    "holding",
     "in_working_precision",
-    "info_like",
     "is_number",
     "is_plain",
     "is_sequence",

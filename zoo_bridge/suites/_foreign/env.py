@@ -3,39 +3,84 @@
 import contextlib
 import math
 from abc import abstractmethod
-from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple, Self, TypeVar
 
-import gymnasium
 import jax
+import jax.numpy as jnp
 import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box
 from jax import Array
 
 from zoo_bridge.core import Env, TimeStep
 from zoo_bridge.core.batching import when
 from zoo_bridge.core.env import Actions, State
 from zoo_bridge.core.errors import IncompatibleError
+from zoo_bridge.core.node import PyTree
+from zoo_bridge.core.spaces import placeholder
 from zoo_bridge.suites._foreign import limits
 from zoo_bridge.suites._foreign.construction import layers
+from zoo_bridge.suites._foreign.outputs import holding, info_like, templates, typed_like
+from zoo_bridge.suites._foreign.spaces import fitted_space
 
 T = TypeVar("T")
+AGENT = "agent_0"
+
+
+class Transition(NamedTuple):
+    """What a suite's reset or step gave. A reward or a flag is for all agents, or a row for each.
+
+    `terminated` wins over `truncated`.
+    """
+
+    observation: PyTree
+    state: State
+    reward: Any = 0.0
+    terminated: Any = False
+    truncated: Any = False
+    info: Mapping[str, PyTree] = {}
+    agent_info: Mapping[str, PyTree] = {}
+    acting: Any = True
 
 
 class ForeignEnv(Env):
-    """Gives `upstream` the form of key that it works with, and tells its limit from its rules.
+    """Translates `upstream`, the game of another suite.
 
-    Where one flag reports both, the last step is played again as if the limit were later. What
-    ends there too has ended by the rules.
+    A suite fills in `_reset` and `_step`. With one agent, it then calls `_declare`. With several,
+    it also overrides `_joined` and `_per_agent`, calls `_trace`, and sets the spaces itself.
+
+    This class gives `upstream` the form of key that it works with, makes both methods return the
+    same dtypes and infos, and tells a time limit from the rules. Where one flag reports both, the
+    last step is played again as if the limit were later. What ends there too is terminated.
     """
 
-    _raw_keys = False
+    agents: tuple[str, ...] = (AGENT,)
+    _observation_spaces: Mapping[str, Space]
+    _action_spaces: Mapping[str, Space]
+    # The templates of a transition's parts.
+    _state: PyTree
+    _observation: PyTree
+    _info: Mapping[str, PyTree] = MappingProxyType({})
+    _agent_info: Mapping[str, PyTree] = MappingProxyType({})
     _reward_shape: tuple[int, ...] = ()
+    _raw_keys = False
     _longer: Any = None  # `upstream` with a later step limit, if that limit can end an episode
     # Where the limit cannot be moved: the state's leaves that count toward it, and its value.
     _counters: tuple[tuple[int, ...], float] | None = None
 
-    def reward_space(self, agent: str) -> gymnasium.Space:
-        return gymnasium.spaces.Box(-np.inf, np.inf, self._reward_shape, np.float32)
+    def observation_space(self, agent: str) -> Space:
+        return self._observation_spaces[agent]
+
+    def action_space(self, agent: str) -> Space:
+        return self._action_spaces[agent]
+
+    def reward_space(self, agent: str) -> Space:
+        return Box(-np.inf, np.inf, self._reward_shape, np.float32)
+
+    def reset(self, key: Array) -> tuple[State, TimeStep]:
+        return self._emit(self._reset(self._key(key))._replace(reward=0.0))
 
     def step(self, state: State, actions: Actions, key: Array) -> tuple[State, TimeStep]:
         stepped, timestep = self._advance(state, actions, key)
@@ -56,8 +101,68 @@ class ForeignEnv(Env):
         return stepped, timestep.replace(terminated=terminated, truncated=truncated)
 
     @abstractmethod
+    def _reset(self, key: Array) -> Transition: ...
+
+    @abstractmethod
+    def _step(self, state: State, action: PyTree, key: Array) -> Transition: ...
+
+    def _joined(self, actions: Actions) -> PyTree:
+        """The agents' actions as `_step` takes them."""
+        return jax.tree.map(jnp.asarray, actions[AGENT])
+
+    def _per_agent(self, state: State, seen: PyTree, timestep: TimeStep) -> tuple[State, TimeStep]:
+        """Our state, and `timestep` with each agent's share of the transition's observation."""
+        return state, timestep.replace(observation={AGENT: seen})
+
+    def _declare(self, observations: Space | None, actions: Space) -> None:
+        """For one agent: trace the game, and fit the declared observations to what it emits."""
+        self._action_spaces = {AGENT: actions}
+        self._reward_shape = objectives(self._trace(placeholder(actions)).reward.shape)
+        self._observation_spaces = {AGENT: fitted_space(observations, self._observation)}
+
+    def _trace(self, action: PyTree, follow_reset: bool = False) -> Transition:
+        """Find the templates, as `templates` does, and return that of a step with `action`."""
+
+        def step(state: State) -> tuple[State, PyTree, Transition]:
+            played = self._step(state, jax.tree.map(jnp.asarray, action), self._any_key())
+            return played.state, played.observation, played
+
+        def trace() -> Transition:
+            first = jax.eval_shape(lambda: self._reset(self._any_key()))
+            self._state, self._observation, played = templates(
+                self.name, (first.state, first.observation), step, follow_reset
+            )
+            self._info = holding({**first.info, **played.info}, first.info)
+            self._agent_info = played.agent_info
+            return played
+
+        return self._with_either_key(trace)
+
     def _advance(self, state: State, actions: Actions, key: Array) -> tuple[State, TimeStep]:
         """One step, with the flags as upstream gives them."""
+        # A copy of the containers, because some games write into the dicts of their state.
+        state = jax.tree.map(jnp.asarray, state)
+        return self._emit(self._step(state, self._joined(actions), self._key(key)))
+
+    def _emit(self, played: Transition) -> tuple[State, TimeStep]:
+        terminated, truncated = self._for_each(played.terminated), self._for_each(played.truncated)
+        reward, shape = jnp.asarray(played.reward), (len(self.agents), *self._reward_shape)
+        timestep = TimeStep(
+            observation={},
+            reward=jnp.full(shape, reward.reshape(()))
+            if reward.size == 1
+            else reward.reshape(shape),
+            terminated=terminated,
+            truncated=truncated & ~terminated,
+            acting=self._for_each(played.acting) & ~(terminated | truncated),
+            info=info_like(self._info, played.info),
+            agent_info=info_like(self._agent_info, played.agent_info),
+        )
+        state = typed_like(self._state, played.state)
+        return self._per_agent(state, typed_like(self._observation, played.observation), timestep)
+
+    def _for_each(self, flag: Array | bool) -> Array:
+        return jnp.broadcast_to(jnp.asarray(flag, bool).ravel(), (len(self.agents),))
 
     def _with_later_limit(self) -> Self:
         return self.replace(upstream=self._longer)

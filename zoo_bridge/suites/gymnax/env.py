@@ -18,7 +18,8 @@ from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import placeholder
 from zoo_bridge.suites._foreign import (
-    SingleAgentEnv,
+    AGENT,
+    ForeignEnv,
     Transition,
     as_info,
     as_member,
@@ -41,7 +42,7 @@ from zoo_bridge.suites.gymnax.spaces import declared_actions, declared_observati
 _REPEATS_THE_TIMESTEP = ("discount", "final_observation", "terminated", "truncated")
 
 
-class GymnaxEnv(SingleAgentEnv):
+class GymnaxEnv(ForeignEnv):
     """`params` is the game's `EnvParams`, with arrays for its values.
 
     Where some of them cannot be arguments of compiled code, it is a dict of those that can.
@@ -74,13 +75,14 @@ class GymnaxEnv(SingleAgentEnv):
 
         stock = is_stock("gymnax", upstream)
         try:
-            self._trace(arrays, {})
+            self._trace_fixing(arrays, {})
         except Exception:  # the game's own code can raise anything
             given = parameters.as_written({**named_fields(params), **changes}, written)
             if stock or not self._trace_with_some_fixed(arrays, given):
                 raise
         parameters.changed(base, changes, self._unread)
-        self._observations = fitted_space(self._declared, self._observation)
+        self._observation_spaces = {AGENT: fitted_space(self._declared, self._observation)}
+        self._action_spaces = {AGENT: self._actions}
         self._first_limit: int | None = None
         if self._counts_steps(from_tree(self._state), arrays, own=False):
             self._first_limit = limits.time_limit(named_fields(arrays).get(LIMIT))
@@ -179,7 +181,7 @@ class GymnaxEnv(SingleAgentEnv):
         later = replaced(params, limits.later_limits(named_fields(params)))
         return self.replace(upstream=self._longer, params={}, _record=(later,))
 
-    def _trace(self, arrays: EnvParams, fixed: Mapping[str, Any]) -> None:
+    def _trace_fixing(self, arrays: EnvParams, fixed: Mapping[str, Any]) -> None:
         """Find the shapes and the unread parameters, with the `fixed` values compiled in."""
         record = replaced(arrays, fixed)
         data = parameters.data_of(record, frozenset(fixed))
@@ -212,13 +214,13 @@ class GymnaxEnv(SingleAgentEnv):
         """For a game that needs values in Python, as for a shape: compile in only those."""
         fixed = {name: given[name] for name in parameters.data_of(arrays)}
         try:
-            self._trace(arrays, fixed)
+            self._trace_fixing(arrays, fixed)
         except Exception:
             return False
         for free in list(fixed):
             with contextlib.suppress(Exception):
                 fewer = {name: value for name, value in fixed.items() if name != free}
-                self._trace(arrays, fewer)
+                self._trace_fixing(arrays, fewer)
                 fixed = fewer
         return True
 

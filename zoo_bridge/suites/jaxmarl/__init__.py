@@ -1,4 +1,4 @@
-"""JaxMARL's games. A family is one file, and one entry in `_FAMILIES`."""
+"""JaxMARL's games. A family is one class, and one entry in `_FAMILIES`."""
 
 import warnings
 from typing import Any
@@ -25,16 +25,14 @@ except AttributeError as error:
     ) from error
 
 from zoo_bridge.suites.jaxmarl.base import Family
-from zoo_bridge.suites.jaxmarl.coin_game import CoinGame
 from zoo_bridge.suites.jaxmarl.custom import Custom
-from zoo_bridge.suites.jaxmarl.hanabi import Hanabi
 from zoo_bridge.suites.jaxmarl.jaxnav import JaxNav
 from zoo_bridge.suites.jaxmarl.mabrax import MaBrax
 from zoo_bridge.suites.jaxmarl.mpe import Mpe
 from zoo_bridge.suites.jaxmarl.overcooked import Overcooked, OvercookedV2
+from zoo_bridge.suites.jaxmarl.rounds import CoinGame, Storm
 from zoo_bridge.suites.jaxmarl.smax import Smax
-from zoo_bridge.suites.jaxmarl.storm import Storm
-from zoo_bridge.suites.jaxmarl.switch_riddle import SwitchRiddle
+from zoo_bridge.suites.jaxmarl.turns import Hanabi, SwitchRiddle
 
 __all__ = ["env_ids", "make", "wrap"]
 

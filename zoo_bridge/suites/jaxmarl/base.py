@@ -20,17 +20,16 @@ from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import device_dtype, map_space, placeholder
 from zoo_bridge.suites._foreign import (
     ForeignEnv,
+    Transition,
     as_info,
     as_member,
     as_tree,
     declared_space,
     defined_in,
     fitted_space,
-    info_like,
     limits,
     objectives,
     silenced,
-    templates,
     to_gymnasium,
     typed_like,
 )
@@ -38,7 +37,7 @@ from zoo_bridge.suites._foreign import (
 Infos = tuple[dict[str, PyTree], dict[str, PyTree]]
 
 
-class Transition(NamedTuple):
+class Played(NamedTuple):
     """What `step_env` returns."""
 
     observations: PyTree
@@ -71,13 +70,14 @@ class Family(ForeignEnv):
         self._action_spaces = {agent: self._true_action_space(agent) for agent in self.agents}
         if not self.agents:
             raise InvalidArgumentError(f"{self.name} has no agents. Give it at least one.")
-        self._state_shapes, observations, (self._info_shapes, rewards) = self._with_either_key(
-            self._trace
-        )
+        self._declared = {agent: self._declared_observations(agent) for agent in self.agents}
+        idle = {agent: placeholder(space) for agent, space in self._action_spaces.items()}
+        stepped = self._trace(self._joined(idle), follow_reset=True)
         self._observation_spaces = {
-            agent: self._true_observation_space(agent, observations[agent]) for agent in self.agents
+            agent: self._true_observation_space(agent, self._observation[agent])
+            for agent in self.agents
         }
-        self._reward_shape = objectives(rewards.shape[1:])
+        self._reward_shape = objectives(stepped.reward.shape[1:])
         self._find_global_state()
         self._check_masks()
 
@@ -100,19 +100,13 @@ class Family(ForeignEnv):
             warnings.filterwarnings("ignore", "scatter inputs have incompatible types")
             yield
 
-    def observation_space(self, agent: str) -> gymnasium.Space:
-        return self._observation_spaces[agent]
-
-    def action_space(self, agent: str) -> gymnasium.Space:
-        return self._action_spaces[agent]
-
     def reset(self, key: Array) -> tuple[State, TimeStep]:
         with self.running():
-            return self._first_timestep(self._key(key))
+            return super().reset(key)
 
     def _advance(self, state: State, actions: Actions, key: Array) -> tuple[State, TimeStep]:
         with self.running():
-            return self._next_timestep(state, actions, self._key(key))
+            return super()._advance(state, actions, key)
 
     def global_state(self, state: State) -> PyTree:
         if self._why_no_state is not None:
@@ -125,30 +119,11 @@ class Family(ForeignEnv):
         with self.running():
             return as_member(None, self._global_state(state))
 
-    def _trace(self) -> tuple[PyTree, PyTree, PyTree]:
-        """The templates of the state, the observations, and a step's infos and rewards."""
-        idle = {agent: placeholder(space) for agent, space in self._action_spaces.items()}
-        declared = {agent: self._declared_observations(agent) for agent in self.agents}
-
-        def members(observations: PyTree) -> dict[str, PyTree]:
-            return {a: as_member(declared[a], observations[a]) for a in self.agents}
-
-        def start() -> tuple[State, PyTree]:
-            observations, state = self._reset(self._any_key())
-            return strongly_typed((state, members(observations)))
-
-        def step(state: State) -> tuple[State, PyTree, PyTree]:
-            played = self._transition(state, idle, self._any_key())
-            others = strongly_typed(self._infos(played)), self._rewards(played)
-            return played.state, members(played.observations), others
-
-        return templates(self.name, jax.eval_shape(start), step, follow_reset=True)
-
     def _find_global_state(self) -> None:
         """JaxMARL itself never asks for one, so a game plays without it."""
         try:
             whole = jax.eval_shape(
-                lambda state: as_member(None, self._global_state(state)), self._state_shapes
+                lambda state: as_member(None, self._global_state(state)), self._state
             )
         except Exception as error:  # the game's own code can raise anything
             whole, self._why_no_state = None, repr(error)
@@ -162,10 +137,8 @@ class Family(ForeignEnv):
 
         def ask(state: State) -> None:
             masks = self._masks(state)
-            if unknown := masks.keys() - {
-                *self.agents,
-                *(k for k in self._listed() if type(k) is str),
-            }:
+            names = (key for key in self._listed() if isinstance(key, str))
+            if unknown := masks.keys() - {*self.agents, *names}:
                 raise KeyError(*unknown)
             for agent in masks.keys() & set(self.agents):
                 if not _is_continuous(self.action_space(agent)):
@@ -173,7 +146,7 @@ class Family(ForeignEnv):
 
         try:
             if not all(map(_is_continuous, self._action_spaces.values())):
-                jax.eval_shape(ask, self._state_shapes)
+                jax.eval_shape(ask, self._state)
         except Exception as error:  # the game's own code can raise anything
             cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
             raise IncompatibleError(
@@ -182,38 +155,32 @@ class Family(ForeignEnv):
                 "that jax.jit can trace, or remove that method."
             ) from error
 
-    def _first_timestep(self, key: Array) -> tuple[State, TimeStep]:
-        observations, state = self._reset(key)
-        state = typed_like(self._state_shapes, state)
-        nobody = jnp.zeros(len(self.agents), bool)
-        # Upstream has infos only after a step, and a reset needs the same keys.
-        info, agent_info = jax.tree.map(jnp.zeros_like, self._info_shapes)
-        return state, TimeStep(
-            observation=self._in_spaces(observations),
-            reward=jnp.zeros((len(self.agents), *self._reward_shape), jnp.float32),
-            terminated=nobody,
-            truncated=nobody,
-            action_mask=self._flat_masks(state),
-            acting=self._for_each(self._acting(state)),
-            info=info,
-            agent_info=agent_info,
+    def _reset(self, key: Array) -> Transition:
+        observations, state = self._reset_env(key)
+        return Transition(*strongly_typed((self._members(observations), state)))
+
+    def _joined(self, actions: Actions) -> Actions:
+        return {agent: _cast(self.action_space(agent), actions[agent]) for agent in self.agents}
+
+    def _step(self, state: State, action: Actions, key: Array) -> Transition:
+        # The order matters: Coin Game and STORM read their actions by position.
+        played = self._step_env(key, state, {agent: action[agent] for agent in self.agents})
+        paid = (jnp.asarray(played.rewards[agent], jnp.float32).ravel() for agent in self.agents)
+        return Transition(
+            self._members(played.observations),
+            played.state,
+            jnp.stack(list(paid)),
+            *self._ends(played),
+            *strongly_typed(self._infos(played)),
+            acting=~self._done_agents(played),
         )
 
-    def _next_timestep(self, state: State, actions: Actions, key: Array) -> tuple[State, TimeStep]:
-        transition = self._transition(state, actions, key)
-        after = typed_like(self._state_shapes, transition.state)
-        terminated, truncated = map(self._for_each, self._ends(transition))
-        out = terminated | truncated | self._done_agents(transition)
-        info, agent_info = map(info_like, self._info_shapes, self._infos(transition))
-        return after, TimeStep(
-            observation=self._in_spaces(transition.observations),
-            reward=self._rewards(transition).reshape(-1, *self._reward_shape),
-            terminated=terminated,
-            truncated=truncated,
-            action_mask=self._flat_masks(after),
-            acting=self._acting(after) & ~out,
-            info=info,
-            agent_info=agent_info,
+    def _per_agent(self, state: State, seen: PyTree, timestep: TimeStep) -> tuple[State, TimeStep]:
+        blank = {agent: placeholder(self.observation_space(agent)) for agent in self.agents}
+        return state, timestep.replace(
+            observation=typed_like(blank, seen),
+            action_mask=self._flat_masks(state),
+            acting=timestep.acting & self._acting(state),
         )
 
     # What a family may override.
@@ -229,25 +196,25 @@ class Family(ForeignEnv):
         return declared_space(self.upstream.observation_space, agent)
 
     def _true_observation_space(self, agent: str, emitted: PyTree) -> gymnasium.Space:
-        return fitted_space(self._declared_observations(agent), emitted)
+        return fitted_space(self._declared[agent], emitted)
 
     def _true_action_space(self, agent: str) -> gymnasium.Space:
         return to_gymnasium(self.upstream.action_space(agent))
 
-    def _reset(self, key: Array) -> tuple[PyTree, State]:
+    def _reset_env(self, key: Array) -> tuple[PyTree, State]:
         return self.upstream.reset(key)
 
-    def _step(self, key: Array, state: State, actions: Actions) -> Transition:
-        return Transition(*self.upstream.step_env(key, state, actions))
+    def _step_env(self, key: Array, state: State, actions: Actions) -> Played:
+        return Played(*self.upstream.step_env(key, state, actions))
 
-    def _cut_off(self, transition: Transition) -> Array | bool:
+    def _cut_off(self, played: Played) -> Array | bool:
         """Whether a limit, not a rule, is what ends the game, should it end now."""
         return False
 
-    def _ends(self, transition: Transition) -> tuple[Array, Array]:
+    def _ends(self, played: Played) -> tuple[Array, Array]:
         """Terminated and truncated, for all agents or for each."""
-        over = transition.dones["__all__"]
-        cut_off = self._cut_off(transition) | self._stated_cut_off(transition)
+        over = played.dones["__all__"]
+        cut_off = self._cut_off(played) | self._stated_cut_off(played)
         return jnp.logical_and(over, jnp.logical_not(cut_off)), jnp.logical_and(over, cut_off)
 
     def _masks(self, state: State) -> Mapping[str, PyTree]:
@@ -262,10 +229,10 @@ class Family(ForeignEnv):
     def _acting(self, state: State) -> Array | bool:
         return True
 
-    def _infos(self, transition: Transition) -> Infos:
+    def _infos(self, played: Played) -> Infos:
         """The numbers in upstream's info: those about the game, and those keyed by agent."""
         info, agent_info = {}, {}
-        for name, value in as_info(transition.info).items():
+        for name, value in as_info(played.info).items():
             if (rows := self._rows(value)) is None:
                 info[name] = value
             else:
@@ -297,21 +264,14 @@ class Family(ForeignEnv):
         own = vars(self.upstream).get(method, getattr(type(self.upstream), method, inherited))
         return own is not inherited
 
-    def _transition(self, state: State, actions: Actions, key: Array) -> Transition:
-        # The order matters: Coin Game and STORM read their actions by position.
-        ordered = {agent: _cast(self.action_space(agent), actions[agent]) for agent in self.agents}
-        return self._step(key, state, ordered)
+    def _members(self, observations: PyTree) -> dict[str, PyTree]:
+        return {a: as_member(self._declared[a], observations[a]) for a in self.agents}
 
-    def _stated_cut_off(self, transition: Transition) -> Array | bool:
+    def _stated_cut_off(self, played: Played) -> Array | bool:
         """Whether upstream's info says that a limit is what ends the game."""
-        info, agent_info = self._infos(transition)
+        info, agent_info = self._infos(played)
         stated = limits.stated_truncation(info | agent_info)
         return False if stated is None else stated
-
-    def _rewards(self, transition: Transition) -> Array:
-        """`[agents, objectives]`."""
-        paid = (jnp.asarray(transition.rewards[agent], jnp.float32) for agent in self.agents)
-        return jnp.stack([reward.ravel() for reward in paid])
 
     def _rows(self, entry: PyTree) -> PyTree:
         """An entry of an info with a row for each agent, if all agents have one of one shape."""
@@ -323,24 +283,14 @@ class Family(ForeignEnv):
             return None
         return jax.tree.map(lambda *leaves: jnp.stack(leaves), *(entry[key] for key in keys))
 
-    def _done_agents(self, transition: Transition) -> Array:
-        dones = {agent: transition.dones.get(agent, False) for agent in self.agents}
+    def _done_agents(self, played: Played) -> Array:
+        dones = {agent: played.dones.get(agent, False) for agent in self.agents}
         return self._stacked(dones).astype(bool)
 
     def _flat_masks(self, state: State) -> dict[str, Array]:
         discrete = [agent for agent in self.agents if component_sizes(self.action_space(agent))]
         masks = self._masks(state) if discrete else {}
         return {a: flat_mask(self.action_space(a), masks[a]) for a in discrete if a in masks}
-
-    def _in_spaces(self, observations: PyTree) -> dict[str, PyTree]:
-        spaces = {agent: self.observation_space(agent) for agent in self.agents}
-        return typed_like(
-            {agent: placeholder(space) for agent, space in spaces.items()},
-            {agent: as_member(space, observations[agent]) for agent, space in spaces.items()},
-        )
-
-    def _for_each(self, flag: Array | bool) -> Array:
-        return jnp.broadcast_to(flag, (len(self.agents),))
 
     def _stacked(self, by_agent: Mapping[str, Array | bool]) -> Array:
         return jnp.stack([jnp.asarray(by_agent[agent]).reshape(()) for agent in self.agents])

@@ -25,7 +25,7 @@ from zoo_bridge.suites._foreign import (
     is_sequence,
     limits,
 )
-from zoo_bridge.suites.jaxmarl.base import Family, Transition
+from zoo_bridge.suites.jaxmarl.base import Family, Played
 from zoo_bridge.suites.jaxmarl.options import construct, set_limit
 
 
@@ -63,8 +63,7 @@ class Custom(Family):
                 f"{kind}.agents must list distinct agents, not {self._listed()}."
             )
         super().__init__(upstream)
-        info, agent_info = self._info_shapes
-        if not limits.states_truncation(info | agent_info):
+        if not limits.states_truncation({**self._info, **self._agent_info}):
             self._find_limit("jaxmarl")
 
     @classmethod
@@ -125,11 +124,11 @@ class Custom(Family):
             )
         return space
 
-    def _reset(self, key: Array) -> tuple[PyTree, State]:
-        observations, state = super()._reset(key)
+    def _reset_env(self, key: Array) -> tuple[PyTree, State]:
+        observations, state = super()._reset_env(key)
         return self._named(observations), CustomState(as_tree(state), self._for_each(False))
 
-    def _play(self, key: Array, state: CustomState, actions: Actions) -> Transition:
+    def _play(self, key: Array, state: CustomState, actions: Actions) -> Played:
         actions = {own: actions[agent] for agent, own in self._ids().items()}
         observations, inner, rewards, dones, info = self.upstream.step_env(
             key, from_tree(state.inner), actions
@@ -139,18 +138,18 @@ class Custom(Family):
             paid = dict.fromkeys(self.agents, shared) | paid
         over = (fields_of(dones) or {}).get("__all__")
         over = self._stacked(done).all() if over is None else jnp.asarray(over, bool).reshape(())
-        return Transition(self._named(observations), inner, paid, done | {"__all__": over}, info)
+        return Played(self._named(observations), inner, paid, done | {"__all__": over}, info)
 
-    def _step(self, key: Array, state: State, actions: Actions) -> Transition:
+    def _step_env(self, key: Array, state: State, actions: Actions) -> Played:
         played = self._play(key, state, actions)
         done, over = self._done_agents(played), played.dones["__all__"]
         # A limit marks every agent done or none, so one that is done alone is out by the rules.
         out = jnp.where(over & self._stated_cut_off(played), done & ~done.all(), done | over)
         return played._replace(state=CustomState(as_tree(played.state), state.out | out))
 
-    def _ends(self, transition: Transition) -> tuple[Array, Array]:
-        out = transition.state.out
-        return out, transition.dones["__all__"] & ~out
+    def _ends(self, played: Played) -> tuple[Array, Array]:
+        out = played.state.out
+        return out, played.dones["__all__"] & ~out
 
     def _ask_for_masks(self, state: State) -> Mapping[str, PyTree]:
         ask, inner = self.upstream.get_avail_actions, from_tree(state.inner)

@@ -13,7 +13,7 @@ from jaxmarl import environments
 from zoo_bridge.core.env import State
 from zoo_bridge.suites._foreign import defined_in, figure_to_rgb, offscreen_figure
 from zoo_bridge.suites._foreign.limits import time_limit
-from zoo_bridge.suites.jaxmarl.base import Family, Infos, Transition
+from zoo_bridge.suites.jaxmarl.base import Family, Infos, Played
 from zoo_bridge.suites.jaxmarl.options import check_choice, construct, set_limit
 
 _PER_ROBOT = ("GoalR", "AgentC", "MapC", "TimeO", "NumC", "Return")
@@ -50,8 +50,8 @@ class JaxNav(Family):
             self.upstream.init_render(axes, state, lidar=False, ticks_off=True)
         return figure_to_rgb(figure)
 
-    def _cut_off(self, transition: Transition) -> Array:
-        state = transition.state
+    def _cut_off(self, played: Played) -> Array:
+        state = played.state
         finished = state.goal_reached | state.move_term | state.term
         return (state.step >= self.upstream.max_steps) & ~finished
 
@@ -63,8 +63,8 @@ class JaxNav(Family):
     def _acting(self, state: State) -> Array:
         return ~state.move_term
 
-    def _infos(self, transition: Transition) -> Infos:
-        info, agent_info = super()._infos(transition)
+    def _infos(self, played: Played) -> Infos:
+        info, agent_info = super()._infos(played)
         if self.upstream.info_by_agent:
             agent_info |= {name: info.pop(name) for name in _PER_ROBOT if name in info}
         # It means "was done a step ago", and would be read as the timestep's flag.

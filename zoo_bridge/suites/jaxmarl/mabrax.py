@@ -12,7 +12,7 @@ from zoo_bridge.core.env import Actions, State
 from zoo_bridge.core.errors import IncompatibleError, import_extra, whole_number
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.suites._foreign import draw_robot, is_plain, keyword_names
-from zoo_bridge.suites.jaxmarl.base import Family, Infos, Transition
+from zoo_bridge.suites.jaxmarl.base import Family, Infos, Played
 from zoo_bridge.suites.jaxmarl.options import check_choice, construct, translate
 
 
@@ -62,19 +62,19 @@ class MaBrax(Family):
     def render(self, state: State) -> np.ndarray:
         return draw_robot(self.upstream.sys.mj_model, state.pipeline_state.q)
 
-    def _reset(self, key: Array) -> tuple[PyTree, State]:
+    def _reset_env(self, key: Array) -> tuple[PyTree, State]:
         return self._episodic.reset(key)
 
-    def _step(self, key: Array, state: State, actions: Actions) -> Transition:
-        return Transition(*self._episodic.step_env(key, state, actions))
+    def _step_env(self, key: Array, state: State, actions: Actions) -> Played:
+        return Played(*self._episodic.step_env(key, state, actions))
 
-    def _cut_off(self, transition: Transition) -> Array:
-        return transition.info.get("truncation", 0) > 0
+    def _cut_off(self, played: Played) -> Array:
+        return played.info.get("truncation", 0) > 0
 
-    def _infos(self, transition: Transition) -> Infos:
+    def _infos(self, played: Played) -> Infos:
         bookkeeping = ("steps", "truncation", "episode_done", "episode_metrics")
-        info = {name: value for name, value in transition.info.items() if name not in bookkeeping}
-        return super()._infos(transition._replace(info={**transition.state.metrics, **info}))
+        info = {name: value for name, value in played.info.items() if name not in bookkeeping}
+        return super()._infos(played._replace(info={**played.state.metrics, **info}))
 
     def _global_state(self, state: State) -> Array:
         return state.obs

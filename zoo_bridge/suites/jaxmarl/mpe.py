@@ -12,7 +12,7 @@ from zoo_bridge.core.errors import whole_number
 from zoo_bridge.core.spaces import placeholder
 from zoo_bridge.suites._foreign import figure_to_rgb, keyword_names, offscreen_figure, to_gymnasium
 from zoo_bridge.suites._foreign.limits import time_limit
-from zoo_bridge.suites.jaxmarl.base import Family, Transition
+from zoo_bridge.suites.jaxmarl.base import Family, Played
 from zoo_bridge.suites.jaxmarl.options import check_choice, construct, set_limit, translate
 
 # What a scenario passes on to the base class, which ignores any other keyword.
@@ -132,7 +132,7 @@ class Mpe(Family):
         scripted = isinstance(self.upstream, environments.SimpleFacmacMPE)
         return tuple(self.upstream.adversaries if scripted else self.upstream.agents)
 
-    def _step(self, key: Array, state: State, actions: Actions) -> Transition:
+    def _step_env(self, key: Array, state: State, actions: Actions) -> Played:
         game = self.upstream
         everyone = {
             agent: actions[agent]
@@ -140,7 +140,7 @@ class Mpe(Family):
             else placeholder(to_gymnasium(game.action_space(agent)))
             for agent in game.agents
         }
-        return super()._step(inert_key() if self._noiseless else key, state, everyone)
+        return super()._step_env(inert_key() if self._noiseless else key, state, everyone)
 
-    def _cut_off(self, transition: Transition) -> Array:
-        return transition.state.step > self.upstream.max_steps
+    def _cut_off(self, played: Played) -> Array:
+        return played.state.step > self.upstream.max_steps

@@ -18,7 +18,7 @@ from zoo_bridge.core.errors import InvalidArgumentError, import_extra, unknown_i
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.suites._foreign import box, fitted_space
 from zoo_bridge.suites._foreign.limits import time_limit
-from zoo_bridge.suites.jaxmarl.base import Family, Transition
+from zoo_bridge.suites.jaxmarl.base import Family, Played
 from zoo_bridge.suites.jaxmarl.options import construct, refuse_beside, set_limit
 from zoo_bridge.wrappers.rewards import with_shaped_reward
 
@@ -59,8 +59,8 @@ class _Kitchen(Family):
             return state, timestep
         return state, with_shaped_reward(timestep, self.shaped_reward_weight)
 
-    def _cut_off(self, transition: Transition) -> Array:
-        return transition.state.step >= self.upstream.max_steps
+    def _cut_off(self, played: Played) -> Array:
+        return played.state.step >= self.upstream.max_steps
 
 
 class Overcooked(_Kitchen):

@@ -19,7 +19,7 @@ from zoo_bridge.core.errors import InvalidArgumentError, unknown_id
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.suites._foreign import figure_to_rgb, fitted_space, keyword_names, offscreen_figure
 from zoo_bridge.suites._foreign.limits import time_limit
-from zoo_bridge.suites.jaxmarl.base import Family, Infos, Transition
+from zoo_bridge.suites.jaxmarl.base import Family, Infos, Played
 from zoo_bridge.suites.jaxmarl.options import check_choice, construct, refuse_beside, set_limit
 
 _SET_BY_SCENARIO = (
@@ -108,14 +108,14 @@ class Smax(Family):
     def _acting(self, state: State) -> Array:
         return self._units(state).unit_alive[: len(self.agents)]
 
-    def _cut_off(self, transition: Transition) -> Array:
-        allies, enemies = self._survivors(transition.state)
-        return allies & enemies & (self._units(transition.state).step > self.upstream.max_steps)
+    def _cut_off(self, played: Played) -> Array:
+        allies, enemies = self._survivors(played.state)
+        return allies & enemies & (self._units(played.state).step > self.upstream.max_steps)
 
-    def _infos(self, transition: Transition) -> Infos:
-        info, agent_info = super()._infos(transition)
-        allies, enemies = self._survivors(transition.state)
-        agent_info["alive"] = self._acting(transition.state)
+    def _infos(self, played: Played) -> Infos:
+        info, agent_info = super()._infos(played)
+        allies, enemies = self._survivors(played.state)
+        agent_info["alive"] = self._acting(played.state)
         if self._two_sided:
             is_ally = np.arange(len(self.agents)) < self.upstream.num_allies
             agent_info["won_episode"] = jnp.where(is_ally, allies & ~enemies, enemies & ~allies)

@@ -5,7 +5,6 @@ from numbers import Integral
 from typing import Any
 
 import gymnasium
-import jax
 import jax.numpy as jnp
 import jumanji
 import numpy as np
@@ -23,20 +22,18 @@ from zoo_bridge.core.masks import component_sizes, flat_mask, split_mask
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import placeholder
 from zoo_bridge.suites._foreign import (
+    AGENT,
     ForeignEnv,
+    Transition,
     as_info,
     as_member,
     as_tree,
     fields_of,
     from_tree,
-    holding,
-    info_like,
     is_stock,
     layers,
     limits,
     objectives,
-    templates,
-    typed_like,
 )
 from zoo_bridge.suites.jumanji import drawing, specs
 
@@ -67,7 +64,6 @@ def unclear(upstream: jumanji.Environment, problem: str) -> IncompatibleError:
 class JumanjiEnv(ForeignEnv):
     """One agent, `agent_0`. Its observation is Jumanji's, as dicts and without the mask."""
 
-    agents: tuple[str, ...] = ("agent_0",)
     # The state keeps the key: in its raw form, the state is the same for both kinds of key.
     _raw_keys = True
     _unlimited: Any = None  # `upstream` with a later limit, where that changes nothing else
@@ -77,31 +73,39 @@ class JumanjiEnv(ForeignEnv):
         game = layers(upstream)[-1]
         self.name = f"jumanji/{type(game).__name__}"
         self._actions = specs.action_space(self._action_spec)
-        reward = self._with_either_key(self._trace)
-        self._reward_shape = self._objectives(reward.shape)
+        played = self._trace(placeholder(self._actions))
+        self._info = {name: self._info[name] for name in played.info}
+        self._reward_shape = self._objectives(played.reward.shape)
         seen, mask = self._without_mask(self._observation)
-        self._observations = specs.observation_space(upstream, seen)
+        self._observation_spaces = {AGENT: specs.observation_space(upstream, seen)}
         self._joint_shape = None if mask is None else self._joint(game, mask.shape)
         if self._joint_shape is not None:
             self._actions = Discrete(int(np.prod(self._joint_shape)))
+        self._action_spaces = {AGENT: self._actions}
 
-    def observation_space(self, agent: str) -> gymnasium.Space:
-        return self._observations
+    def _reset(self, key: Array) -> Transition:
+        state, first = self.upstream.reset(key)
+        return Transition(self._observed(first), as_tree(state), info=as_info(first.extras))
 
-    def action_space(self, agent: str) -> gymnasium.Space:
-        return self._actions
-
-    def reset(self, key: Array) -> tuple[State, TimeStep]:
-        state, timestep = self.upstream.reset(self._key(key))
-        return self._emit(as_tree(state), _as_first(timestep), jnp.bool_(False))
-
-    def _advance(self, state: State, actions: Actions, key: Array) -> tuple[State, TimeStep]:
-        action = self._as_upstreams(self._joined(actions))
-        game, timestep = _step(self._unlimited or self.upstream, self._game(state), action)
-        last = timestep.last()
+    def _step(self, state: State, action: PyTree, key: Array) -> Transition:
+        action = specs.as_spec_value(self._action_spec, action)
+        game = self._unlimited or self.upstream
+        state, timestep = game.step(from_tree(strongly_typed(state)), action)
+        last, count = timestep.last(), len(self.agents)
         if self._unlimited is not None:
-            last |= game.step_count >= self.upstream.time_limit  # type: ignore[attr-defined]
-        return self._emit(game, timestep, last)
+            last |= state.step_count >= self.upstream.time_limit
+        going = specs.as_floats(timestep.discount) != 0
+        going = going.reshape(count, -1).any(axis=1) if going.size >= count else going.any()
+        return Transition(
+            self._observed(timestep),
+            as_tree(state),
+            specs.as_floats(timestep.reward),
+            terminated=last & ~going,
+            truncated=last,
+            info=as_info(timestep.extras),
+            # A member of a team that is through may still be paid, so it stays until the end.
+            acting=going | ~going.any(),
+        )
 
     def _ended_by_rules(self, timestep: TimeStep, again: TimeStep) -> Array:
         # A member of a team that is through only stops acting while the game goes on.
@@ -120,24 +124,6 @@ class JumanjiEnv(ForeignEnv):
     def _action_spec(self) -> Spec:
         """Read once, since a spec cannot be built while a step is traced."""
         return specs.spec_of(self.upstream, "action")
-
-    def _trace(self) -> jax.ShapeDtypeStruct:
-        """Find the templates, and return that of the reward."""
-
-        def start() -> PyTree:
-            state, timestep = self.upstream.reset(self._any_key())
-            return (as_tree(state), self._observed(timestep)), as_info(timestep.extras)
-
-        def first_step(state: State) -> tuple[State, PyTree, PyTree]:
-            action = self._as_upstreams(placeholder(self._actions))
-            state, timestep = _step(self.upstream, state, action)
-            others = specs.as_floats(timestep.reward), as_info(timestep.extras)
-            return state, self._observed(timestep), others
-
-        first, first_info = jax.eval_shape(start)
-        self._state, self._observation, (reward, info) = templates(self.name, first, first_step)
-        self._info = holding(info, first_info)
-        return reward
 
     def find_limit(self) -> None:
         """Most Jumanji games give discount 0 at their time limit too. Call it last."""
@@ -182,9 +168,6 @@ class JumanjiEnv(ForeignEnv):
         """Jumanji's own state."""
         return state
 
-    def _as_upstreams(self, action: PyTree) -> PyTree:
-        return specs.as_spec_value(self._action_spec, action)
-
     def _observed(self, timestep: JumanjiTimeStep) -> PyTree:
         seen = as_member(None, timestep.observation, by_name=True)
         if parts := fields_of(self._without_mask(seen)[1]):  # a mask for each component
@@ -200,53 +183,12 @@ class JumanjiEnv(ForeignEnv):
 
     def _joined(self, actions: Actions) -> PyTree:
         """The agents' actions as one member of the space of Jumanji's action spec."""
-        action = actions["agent_0"]
+        action = actions[AGENT]
         if self._joint_shape is None:
             return action
         return jnp.stack(jnp.unravel_index(action, self._joint_shape))
 
-    def _per_agent(
-        self, state: State, seen: PyTree, mask: Array | None, timestep: TimeStep
-    ) -> tuple[State, TimeStep]:
-        """Our state, and `timestep` with each agent's observation and mask."""
-        masks = {}
-        if mask is not None:
-            masks["agent_0"] = never_empty(self._actions, mask.ravel())
-        return state, timestep.replace(observation={"agent_0": seen}, action_mask=masks)
-
-    def _emit(self, state: State, timestep: JumanjiTimeStep, last: Array) -> tuple[State, TimeStep]:
-        count = len(self.agents)
-        going = specs.as_floats(timestep.discount) != 0
-        going = (
-            going.reshape(count, -1).any(axis=1)
-            if going.size >= count
-            else jnp.full(count, going.any())
-        )
-        reward, shape = specs.as_floats(timestep.reward), (count, *self._reward_shape)
-        outcome = TimeStep(
-            observation={},
-            reward=jnp.full(shape, reward.reshape(()))
-            if reward.size == 1
-            else reward.reshape(shape),
-            terminated=last & ~going,
-            truncated=last & going,
-            # A member of a team that is through may still be paid, so it stays until the end.
-            acting=jnp.logical_not(last) & (going | ~going.any()),
-            info=info_like(self._info, as_info(timestep.extras)),
-        )
-        seen, mask = self._without_mask(typed_like(self._observation, self._observed(timestep)))
-        return self._per_agent(typed_like(self._state, state), seen, mask, outcome)
-
-
-def _step(
-    upstream: jumanji.Environment, state: State, action: PyTree
-) -> tuple[State, JumanjiTimeStep]:
-    """Jumanji's step on a copy of the state, because some games write into the one they get."""
-    state, timestep = upstream.step(from_tree(strongly_typed(state)), action)
-    return as_tree(state), timestep
-
-
-def _as_first(timestep: Any) -> JumanjiTimeStep:
-    """Jumanji allows a first timestep without a reward or a discount."""
-    blank = {"reward": 0.0, "discount": 1.0}
-    return timestep.replace(**{k: v for k, v in blank.items() if getattr(timestep, k) is None})
+    def _per_agent(self, state: State, seen: PyTree, timestep: TimeStep) -> tuple[State, TimeStep]:
+        seen, mask = self._without_mask(seen)
+        masks = {} if mask is None else {AGENT: never_empty(self._actions, mask.ravel())}
+        return state, timestep.replace(observation={AGENT: seen}, action_mask=masks)

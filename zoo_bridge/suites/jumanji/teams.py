@@ -14,7 +14,7 @@ from jumanji import environments, wrappers
 from zoo_bridge.core import TimeStep
 from zoo_bridge.core.env import Actions, State
 from zoo_bridge.core.node import PyTree, stored_as
-from zoo_bridge.suites._foreign import box, layers, objectives
+from zoo_bridge.suites._foreign import AGENT, box, layers, objectives
 from zoo_bridge.suites.jumanji.env import JumanjiEnv, never_empty, unclear
 
 
@@ -73,7 +73,7 @@ class JumanjiTeamEnv(JumanjiEnv):
     def __init__(self, upstream: jumanji.Environment, layout: Layout) -> None:
         super().__init__(upstream)
         rows = (self._actions.shape or ())[:1]
-        whole = self._observations
+        whole = self._observation_spaces[AGENT]
         if not rows or not isinstance(whole, Dict):
             raise unclear(upstream, "lacks an action array with a row per agent, or named fields")
         for name in layout.private:
@@ -87,19 +87,14 @@ class JumanjiTeamEnv(JumanjiEnv):
         self.agents = tuple(f"agent_{index}" for index in range(rows[0]))
         self.state_space = whole
         self._layout = layout
-        self._own_actions, self._own_observations = {}, {}
+        views = {}
         for index, agent in enumerate(self.agents):
             fields = {**whole.spaces, **{name: _row(whole[name], index) for name in layout.private}}
             if layout.needs_id:
                 fields["agent_id"] = Discrete(len(self.agents))
-            self._own_observations[agent] = Dict(dict(sorted(fields.items())))
-            self._own_actions[agent] = _row(self._actions, index)
-
-    def observation_space(self, agent: str) -> gymnasium.Space:
-        return self._own_observations[agent]
-
-    def action_space(self, agent: str) -> gymnasium.Space:
-        return self._own_actions[agent]
+            views[agent] = Dict(dict(sorted(fields.items())))
+        self._observation_spaces = views
+        self._action_spaces = {one: _row(self._actions, row) for row, one in enumerate(self.agents)}
 
     def global_state(self, state: TeamState) -> PyTree:
         return state.observation
@@ -113,20 +108,23 @@ class JumanjiTeamEnv(JumanjiEnv):
     def _game(self, state: TeamState) -> State:
         return state.game
 
+    def _advance(self, state: TeamState, actions: Actions, key: Array) -> tuple[State, TimeStep]:
+        return super()._advance(state.game, actions, key)
+
     def _joined(self, actions: Actions) -> Array:
         return jnp.stack([jnp.asarray(actions[agent]) for agent in self.agents])
 
     def _per_agent(
-        self, state: State, seen: PyTree, mask: Array | None, timestep: TimeStep
+        self, state: State, seen: PyTree, timestep: TimeStep
     ) -> tuple[TeamState, TimeStep]:
-        views, masks = {}, {}
+        (seen, mask), views, masks = self._without_mask(seen), {}, {}
         for index, agent in enumerate(self.agents):
             private = {name: seen[name] for name in self._layout.private}
             views[agent] = {**seen, **jax.tree.map(operator.itemgetter(index), private)}
             if self._layout.needs_id:
                 views[agent]["agent_id"] = jnp.int32(index)
             if mask is not None:
-                masks[agent] = never_empty(self._own_actions[agent], mask[index])
+                masks[agent] = never_empty(self.action_space(agent), mask[index])
         # MMST keeps the discount at 1 for an agent that is through.
         acting = timestep.acting & ~getattr(state, "finished_agents", jnp.bool_(False))
         shared_out = timestep.replace(observation=views, action_mask=masks, acting=acting)

@@ -2,11 +2,11 @@
 
 import warnings
 
-import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pgx
+from gymnasium.spaces import Discrete
 from jax import Array
 
 from zoo_bridge.core import TimeStep
@@ -15,6 +15,7 @@ from zoo_bridge.core.env import Actions, State
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.suites._foreign import (
     ForeignEnv,
+    Transition,
     accepts,
     as_member,
     box,
@@ -39,7 +40,6 @@ class PgxEnv(ForeignEnv):
         self.upstream = upstream
         self.name = f"pgx/{upstream.id}"
         self.turn_based = upstream.num_players > 1
-        self.agents = ("agent_0",)
         if self.turn_based:
             self.agents = tuple(f"player_{index}" for index in range(upstream.num_players))
             alone = {agent: (agent,) for agent in self.agents}
@@ -69,33 +69,30 @@ class PgxEnv(ForeignEnv):
         self._can_draw = drawing.can_draw(first)
         low, high = quirks.observation_bounds(self._game if stock else "", self.time_limit)
         seen = jax.eval_shape(_as_observation, first.observation)
-        self._observations = fitted_space(box(low, high, (), np.float64), seen)
-        self._actions: gymnasium.Space = gymnasium.spaces.Discrete(first.legal_action_mask.shape[0])
+        observations = fitted_space(box(low, high, (), np.float64), seen)
+        self._observation_spaces = dict.fromkeys(self.agents, observations)
+        self._action_spaces = dict.fromkeys(self.agents, Discrete(first.legal_action_mask.shape[0]))
+        self._state, self._observation = first, ()  # which saves tracing a step
         if not stock:
             self._find_limit("pgx")
 
-    def observation_space(self, agent: str) -> gymnasium.Space:
-        return self._observations
+    def _reset(self, key: Array) -> Transition:
+        return self._transition(self.upstream.init(key))
 
-    def action_space(self, agent: str) -> gymnasium.Space:
-        return self._actions
+    def _joined(self, actions: Actions) -> list[Array]:
+        return [jnp.asarray(actions[agent], jnp.int32) for agent in self.agents]
 
-    def reset(self, key: Array) -> tuple[State, TimeStep]:
-        return self._emit(self.upstream.init(self._key(key)))
-
-    def _advance(self, state: State, actions: Actions, key: Array) -> tuple[State, TimeStep]:
-        state = self._whole(state)
-        action = jnp.asarray(actions[self.agents[0]], jnp.int32)
-        for player, agent in enumerate(self.agents[1:], start=1):
-            chosen = jnp.asarray(actions[agent], jnp.int32)
-            action = jnp.where(state.current_player == player, chosen, action)
-        key = self._key(key)
+    def _step(self, state: State, action: list[Array], key: Array) -> Transition:
+        state, move = self._whole(state), action[0]
+        for player, chosen in enumerate(action[1:], start=1):
+            move = jnp.where(state.current_player == player, chosen, move)
         if self._cap is None:
-            return self._emit(self.upstream.step(state, action, key))
+            return self._transition(self.upstream.step(state, move, key))
         # Pgx never sees its cap reached, so whatever it ends has ended by the rules.
         moves = state._step_count
         state = self._cap.with_clock(state, moves % (self._cap.steps - 1))
-        return self._emit(self._cap.with_clock(self.upstream.step(state, action, key), moves + 1))
+        state = self._cap.with_clock(self.upstream.step(state, move, key), moves + 1)
+        return self._transition(state, state._step_count >= self.time_limit)
 
     def _ended_by_rules(self, timestep: TimeStep, again: TimeStep) -> Array:
         # A limit at which the game is scored, as Go's is, counts as a rule.
@@ -135,28 +132,22 @@ class PgxEnv(ForeignEnv):
             return select(state.current_player == player, state.observation, view)
         return view
 
-    def _emit(self, state: State) -> tuple[State, TimeStep]:
-        count = len(self.agents)
-        to_move = jnp.arange(count) == state.current_player
-        terminated, cut_off = (
-            jnp.asarray(flag, bool) for flag in (state.terminated, state.truncated)
-        )
-        if self._cap is not None:
-            cut_off |= state._step_count >= self.time_limit
+    def _transition(self, state: State, capped: Array | bool = False) -> Transition:
+        cut_off = jnp.logical_or(state.truncated, capped)
+        to_move = jnp.arange(len(self.agents)) == state.current_player
+        return Transition((), state, state.rewards, state.terminated, cut_off, acting=to_move)
+
+    def _per_agent(self, state: State, seen: PyTree, timestep: TimeStep) -> tuple[State, TimeStep]:
         views = [state.observation]
         if self.turn_based:
-            views = [self._view(state, jnp.int32(player)) for player in range(count)]
-        timestep = TimeStep(
+            views = [self._view(state, jnp.int32(player)) for player in range(len(self.agents))]
+        timestep = timestep.replace(
             observation=dict(zip(self.agents, map(_as_observation, views), strict=True)),
-            reward=jnp.asarray(state.rewards).reshape(count),
-            terminated=jnp.full(count, terminated),
-            truncated=jnp.full(count, cut_off & ~terminated),
             # The mover's mask can show its hand. A waiting player may send anything: it is ignored.
             action_mask={
-                agent: jnp.asarray(state.legal_action_mask, bool) | ~to_move[player]
+                agent: jnp.asarray(state.legal_action_mask, bool) | (state.current_player != player)
                 for player, agent in enumerate(self.agents)
             },
-            acting=to_move & ~(terminated | cut_off),
         )
         return strongly_typed((state.replace(**dict.fromkeys(self._unread)), timestep))
 
