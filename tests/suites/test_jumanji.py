@@ -210,7 +210,7 @@ def test_jumanjis_own_resets_and_batches_are_refused(driver):
     ("options", "message"),
     [
         ({"rows": 5}, "no option 'rows'"),
-        ({"num_rows": "many"}, "cannot be built"),
+        ({"num_rows": "many"}, "must be one number"),
         ({"time_limit": 0}, "whole number"),
         ({"time_limit": 9, "max_cycles": 5}, "contradict"),
     ],

@@ -174,7 +174,7 @@ def test_options_take_effect():
     ("name", "options", "message"),
     [
         ("tic_tac_toe", {"size": 4}, "no option 'size'"),
-        ("hex", {"size": "big"}, "cannot be built"),
+        ("hex", {"size": "big"}, "must be one number"),
         ("hex", {"size": 5}, "cannot be built"),  # Pgx starts every Hex on 11 x 11
         ("go_9x9", {"max_cycles": 5, "max_terminal_steps": 9}, "one limit"),
     ],

@@ -173,6 +173,9 @@ def test_an_option_of_another_shape_or_kind_is_refused(env_id, options, message)
         ("jaxmarl/jaxnav", {"map_params": {"dir_path": "maps"}}, ["map_params"]),
         ("pgx/bridge_bidding", {"dds_results_table_path": "a.npy"}, ["dds_results_table_path"]),
         ("parlour/pennies", {"layout": ["a"], "by": {"a": 1}, "rounds": 2}, ["layout", "by"]),
+        ("tag.py:env", {"teams": {"cats": ["cat_0", "cat_1"], "mice": ["mouse"]}}, []),
+        ("tag.py:env", {"teams": [["cat_0"], ["mice.pickle"]]}, ["teams"]),
+        ("tag.py:env", {"teams": "roster"}, ["teams"]),
     ],
 )
 def test_text_counts_as_a_file_name_unless_a_suite_takes_it_as_a_word(env_id, options, unsafe):

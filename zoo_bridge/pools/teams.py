@@ -51,7 +51,7 @@ def checked_teams(game: Env, teams: TeamsLike | None) -> dict[str, tuple[str, ..
         raise InvalidArgumentError(
             f"Random play does not show who plays with whom in {game.name}. Give its sides to "
             f"zb.wrap, as teams={together} if all cooperate or teams={apart} if each plays "
-            'alone. On the command line that is --set "teams=...".'
+            "alone. On the command line that is --set teams=..., in quotes."
         )
     return as_teams(game.agents, teams)
 

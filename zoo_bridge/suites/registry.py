@@ -14,6 +14,7 @@ import importlib
 import importlib.metadata
 import inspect
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from types import ModuleType
@@ -33,6 +34,7 @@ from zoo_bridge.core.errors import (
 )
 from zoo_bridge.core.forking import require_own_jax
 from zoo_bridge.core.node import HostOnly
+from zoo_bridge.core.sessions import is_pure
 from zoo_bridge.core.wrapper import layers
 from zoo_bridge.suites import user_games
 from zoo_bridge.suites.pettingzoo import is_game
@@ -154,6 +156,8 @@ def make(env_id: str, /, *, max_cycles: int | None = None, **options: Any) -> En
         given["max_cycles"] = max_cycles = whole_number("max_cycles", max_cycles, maximum=2**31 - 1)
     if names_code(env_id):
         env, max_cycles = _user_game(env_id, options, max_cycles)
+        if not is_pure(env):
+            given.pop("workers", None)  # it is the same game with any number
         env = env.replace(_imported_as=HostOnly((env_id, given)))
     else:
         game = _suite_game(env_id, options, max_cycles)
@@ -176,7 +180,8 @@ def names_code(env_id: str) -> bool:
 def unsafe_options(env_id: str, options: Mapping[str, Any]) -> list[str]:
     """The names of the options that could name a file, a module or a pickle to `make`.
 
-    That is any text, at any depth, except where a suite of this package takes it as a word.
+    That is any text, at any depth, except where a suite of this package takes it as a word, and
+    for lists of plain names under `teams`.
 
     Examples:
         >>> options = {"map_id": "Grid-Buffer", "map_params": {"dir_path": "maps"}, "max_steps": 9}
@@ -194,7 +199,19 @@ def unsafe_options(env_id: str, options: Mapping[str, Any]) -> list[str]:
             return suite is None or name not in suite.words
         return not isinstance(value, int | float | None)
 
-    return [name for name, value in options.items() if has_text(name, value)]
+    return [
+        name
+        for name, value in options.items()
+        if has_text(name, value) and not (name == "teams" and _lists_agents(value))
+    ]
+
+
+def _lists_agents(teams: object) -> bool:
+    groups = [[*teams], *teams.values()] if isinstance(teams, Mapping) else teams
+    return isinstance(groups, list) and all(
+        isinstance(group, list) and all(re.fullmatch(r"[\w-]+", str(name)) for name in group)
+        for group in groups
+    )
 
 
 def imported_as(game: Env) -> tuple[str, dict[str, Any]] | None:

@@ -8,6 +8,7 @@ import pickle
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -18,6 +19,7 @@ from pettingzoo.classic.connect_four import connect_four
 from pettingzoo.classic.tictactoe import tictactoe
 
 import zoo_bridge as zb
+from tests.cli.conftest import _own_imports, result_of, shell  # noqa: F401
 from tests.suites.pettingzoo import games
 from tests.suites.pettingzoo.games import MADE, Bet, Heap, Mishap, Relay
 from zoo_bridge import league, wrappers
@@ -361,3 +363,38 @@ def test_what_cannot_work_is_refused_with_the_reason(heap, call, error, message)
 
 def as_chosen(*actions):
     return actions
+
+
+TUG = '''
+from tests.suites.pettingzoo.games import Bet
+
+class Tug(Bet):
+    """{about}"""
+
+    def __init__(self, stake=1):
+        super().__init__(lambda a, b: [{sign}stake * a, b])
+'''
+
+
+@pytest.mark.sweep
+@pytest.mark.usefixtures("_own_imports")
+def test_a_run_keeps_its_sides_and_knows_its_game(shell, result_of):  # noqa: F811
+    for file, about, sign in [("tug", "A", ""), ("worded", "B", ""), ("changed", "A", "-")]:
+        Path(f"{file}.py").write_text(TUG.format(about=about, sign=sign))
+    train = "train tug.py:Tug --steps 32 --copies 4 --episodes 8 --out run"
+    error = shell(train).err
+    assert "--set teams=" in error
+    assert "takes Python" not in error
+    assert not Path("run").exists()
+    result_of(train, "--set", "teams=[['0'], ['1']]", "--set", "workers=2")
+    result_of("evaluate run --episodes 8 --game worded.py:Tug")
+    assert "computes something else" in shell("evaluate run --game changed.py:Tug").err
+    assert "another game" in shell("evaluate run --game tug.py:Tug --set stake=2").err
+
+
+def test_a_policy_plays_the_twin_of_its_game_in_jax():
+    ours, twin = zb.wrap(connect_four.env), zb.make("pgx/connect_four")
+    leftmost = JaxPolicy(lambda _, board, mask, key: (mask * (1 + board[-1, :, 1])).argmax())
+    lengths = [evaluate(game, leftmost, episodes=2).lengths.tolist() for game in (ours, twin)]
+    assert lengths[0] == lengths[1]
+    assert min(lengths[0]) >= 7

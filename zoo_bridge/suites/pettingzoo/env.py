@@ -39,7 +39,7 @@ from zoo_bridge.suites.pettingzoo.games import MASK, Factory, Layout, Path, Seat
 from zoo_bridge.suites.pettingzoo.sessions import Blueprint, Host, PythonSession, TicketState
 
 _FAILED = "failed_session"
-_MOST_WORKERS = 1024
+_MOST_WORKERS = 256
 
 
 def copier(instance: object) -> Factory:
@@ -312,6 +312,10 @@ def _own_code(game: Any) -> str:
     try:
         if inspect.getfile(kind).startswith(sysconfig.get_path("purelib")):
             return ""
-        return ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(kind))))
+        tree = ast.parse(textwrap.dedent(inspect.getsource(kind)))
     except (OSError, SyntaxError, TypeError):  # it was typed at a prompt
         return ""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node):
+            del node.body[0]
+    return ast.unparse(tree)

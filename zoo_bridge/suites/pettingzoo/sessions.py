@@ -105,7 +105,8 @@ class PythonSession(Session):
         return pickle.dumps(_Instances({row: data for part in parts for row, data in part.items()}))
 
     def restore(self, instances: "_Instances", state: TicketState) -> TicketState:
-        shards, rows = self._shards, np.arange(len(state.ticket))
+        rows = np.arange(len(state.ticket))
+        shards = min(self._blueprint.workers, len(rows))
         parts = {
             shard: ({row: data for row, data in instances.items() if row % shards == shard},)
             for shard in range(shards)
@@ -120,7 +121,7 @@ class PythonSession(Session):
 
     def close(self) -> None:
         try:
-            if self._shard is not None or self._workers:
+            if self._shard is not None:
                 with contextlib.suppress(ResetNeededError):  # a worker has died, with its games
                     self._call("close", dict.fromkeys(range(self._shards), ()))
         finally:
@@ -128,7 +129,8 @@ class PythonSession(Session):
 
     @property
     def _shards(self) -> int:
-        return self._blueprint.workers
+        """How many have a row. A worker's process starts with its first call."""
+        return min(self._blueprint.workers, len(self._counts))
 
     def _rows(self, tickets: np.ndarray) -> np.ndarray:
         numbers, rows, counts = tickets.T
