@@ -21,6 +21,7 @@ nav:
       - how-to/unequal-sides.md
       - how-to/warm-start.md
       - how-to/play.md
+      - how-to/export.md
       - moving.md
   - Environments:
       - adapters.md

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import typer
 
-from zoo_bridge.cli import bench, evaluate, games, league, play, record, report, train
+from zoo_bridge.cli import bench, evaluate, export, games, league, play, record, report, train
 from zoo_bridge.cli.cache import use_compile_cache
 from zoo_bridge.cli.heartbeat import HEARTBEAT
 from zoo_bridge.cli.interrupts import INTERRUPTED, INTERRUPTS
@@ -25,6 +25,7 @@ _COMMANDS: dict[str, Callable[..., int | None]] = {
     "play": play.play,
     "record": record.record,
     "report": report.report,
+    "export": export.export,
     "bench": bench.bench,
 }
 # The library's remedies, as they are typed here.
@@ -33,6 +34,8 @@ _FLAGS = {
     "overwrite=True": "--overwrite",
     "another out=": "another --out",
     "other_game=True": "--other-game",
+    "overwrite=True, or name": "--overwrite, or name",
+    **{f"with {name}=": f"with --{name}" for name in ("agent", "game", "policy", "side")},
     "method=": "--solver ",
     "num_envs=": "--copies ",
 }

@@ -1,5 +1,9 @@
 """Opponents of every kind, and the utilities that bandits choose them with."""
 
+import importlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
 from zoo_bridge.policies.base import NetworkPolicy, Policy, StateObservation
 from zoo_bridge.policies.coercion import as_policy
 from zoo_bridge.policies.host import HostPolicy, HostPolicyWarning
@@ -55,3 +59,13 @@ __all__ = [
     "populate_policy_info",
     "set_bandit_policy_type",
 ]
+
+if TYPE_CHECKING:
+    export_onnx: Callable[..., Any]
+else:
+
+    def __getattr__(name: str) -> Any:
+        # Exporting opens runs and builds games, so its package lies above this one.
+        if name == "export_onnx":
+            return importlib.import_module("zoo_bridge.export").export_onnx
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -42,6 +42,7 @@ class HostedSB3Policy(HostPolicy):
         if shape := getattr(policy, "lstm_hidden_state_shape", None):
             layers, _, size = shape
             memory = (np.zeros((layers, size), np.float32),) * 2
+        self.reason = reason
         self._adopt(
             frozen_copy(policy).cpu(), memory, f"An SB3 policy cannot be translated: {reason}. It"
         )
