@@ -30,7 +30,7 @@ nav:
       - jaxmarl.md
       - pettingzoo.md
       - environments.md
-      - own-game.md
+      - custom-environments.md
       - resuming.md
       - ecosystem.md
       - jumanji-view.md
