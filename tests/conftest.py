@@ -36,16 +36,6 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(group))
 
 
-@pytest.fixture(autouse=True, scope="session")
-def _same_examples_in_any_order():
-    """Hypothesis also draws the constants of whatever modules earlier tests happened to import."""
-    providers = sys.modules.get("hypothesis.internal.conjecture.providers")
-    with pytest.MonkeyPatch.context() as patch:
-        if hasattr(providers, "_get_local_constants") and hasattr(providers, "Constants"):
-            patch.setattr(providers, "_get_local_constants", providers.Constants)
-        yield
-
-
 @pytest.fixture(autouse=True, scope="module")
 def _forget_compiled_code():
     """Each compiled program holds memory maps, of which a process may have only so many."""

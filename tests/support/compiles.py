@@ -6,13 +6,11 @@ import os
 
 import jax
 import jaxlib
-from jax._src import compiler
 
 _EVENT = "/jax/core/compile/backend_compile_duration"
 _QUICK = "jax_disable_most_optimizations"
 # XLA's older code generator, on one module, compiles sooner than what users have.
 _QUICK_OPTIONS = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}
-_USERS_OPTIONS = {"xla_cpu_use_fusion_emitters": True, "xla_cpu_parallel_codegen_split_count": 32}
 
 
 @dataclasses.dataclass
@@ -47,19 +45,11 @@ def compile_quickly():
         return
     flags = [f"--{name}={str(value).lower()}" for name, value in _QUICK_OPTIONS.items()]
     os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")]).strip()
-    usual = compiler.get_compile_options
-
-    # XLA reads its flags once, and `quick_compiles(False)` has to undo them.
-    def options(*args, env_options_overrides=None, **kwargs):
-        ours = _QUICK_OPTIONS if jax.config.read(_QUICK) else _USERS_OPTIONS
-        return usual(*args, env_options_overrides=ours | (env_options_overrides or {}), **kwargs)
-
-    compiler.get_compile_options = options
 
 
 @contextlib.contextmanager
 def quick_compiles(quick=True):
-    """XLA's optimisation level 0, or without `quick` the settings that users have."""
+    """XLA's optimisation level 0, or without `quick` the one that users have."""
     before = jax.config.read(_QUICK)
     jax.config.update(_QUICK, quick)
     try:
