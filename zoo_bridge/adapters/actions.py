@@ -12,11 +12,11 @@ from zoo_bridge.core.masks import split_mask
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import bounds, device_dtype
 
+_INTEGERS = int, np.int64, np.int32
+
 
 class ActionReader:
     """Turns what a user sent into arrays of the game's dtypes, or says what is wrong with it."""
-
-    _row = "slot"  # what messages call an entry of the batch
 
     def __init__(
         self, space: Space, who: str, batch: tuple[int, ...] = (), row: str = "slot"
@@ -41,10 +41,10 @@ class ActionReader:
         if isinstance(space, Discrete):
             self._choices = range(int(self._low), int(self._high) + 1)
 
-    def __call__(self, action: PyTree) -> PyTree:
+    def read(self, action: PyTree) -> PyTree:
         if self._parts is not None:
             return self._read_parts(self._parts, action)
-        if type(action) in (int, np.int64) and not self._batch and int(action) in self._choices:
+        if type(action) in _INTEGERS and not self._batch and int(action) in self._choices:
             return np.array(action, self._dtype)
         array = self._as_array(action)
         if self._are_all_choices(array):
@@ -78,9 +78,9 @@ class ActionReader:
     def _read_parts(self, parts: dict[Any, "ActionReader"], action: PyTree) -> PyTree:
         if isinstance(self._space, Dict):
             if isinstance(action, Mapping) and action.keys() == parts.keys():
-                return {key: read(action[key]) for key, read in parts.items()}
+                return {key: part.read(action[key]) for key, part in parts.items()}
         elif isinstance(action, tuple | list) and len(action) == len(parts):
-            return tuple(read(action[key]) for key, read in parts.items())
+            return tuple(part.read(action[key]) for key, part in parts.items())
         raise InvalidActionError(f"{self._who} must have the parts of {self._space}: {action!r}.")
 
     def _are_all_choices(self, array: np.ndarray) -> bool:

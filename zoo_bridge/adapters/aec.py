@@ -76,7 +76,7 @@ class AECAdapter(PettingZooAdapter, AECEnv):
 
     def _begin_round(self, output: StepOutput) -> None:
         """Hand out a step's results, and line up the agents who choose before the next one."""
-        self.rewards, self.terminations, self.truncations = self._outcomes(output)
+        self.rewards, self.terminations, self.truncations = self._rewards_and_flags(output)
         self.infos = {agent: self._info(output, agent) for agent in self.agents}
         for agent, reward in self.rewards.items():
             # Not in place: a vector reward may already be in a caller's hands.

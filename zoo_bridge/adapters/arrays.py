@@ -19,10 +19,10 @@ class InSpaceDtypes:
     def __init__(self, space: Space) -> None:
         self._space = space
         is_nested = isinstance(space, Dict | Tuple)  # JAX has sorted the keys
-        self._needed = is_nested or device_dtype(space) != space.dtype
+        self.needed = is_nested or device_dtype(space) != space.dtype
 
     def __call__(self, value: PyTree) -> PyTree:
-        return _typed(self._space, value) if self._needed else value
+        return _typed(self._space, value) if self.needed else value
 
 
 def _typed(space: Any, value: PyTree) -> PyTree:

@@ -212,7 +212,7 @@ class Adapter:
         """The infos that this adapter gives, or that its API reserves."""
         return {"action_mask"} if jax.tree.leaves(observed.mask) else set()
 
-    def _shown(self, observed: ObservationBatch) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _renamed_infos(self, observed: ObservationBatch) -> tuple[dict[str, Any], dict[str, Any]]:
         """The game's `info` and `agent_info`, under keys that nothing else needs."""
         changes, agent_changes = self._changed_keys
         return _renamed(observed.info, changes), _renamed(observed.agent_info, agent_changes)

@@ -143,7 +143,7 @@ class ParallelVectorAdapter(VectorizedAdapter):
                 f"step takes a dict with the actions of each of {self.possible_agents}, acting or "
                 f"not. It got {given}."
             )
-        checked = {agent: read(actions[agent]) for agent, read in self._readers.items()}
+        checked = {agent: one.read(actions[agent]) for agent, one in self._readers.items()}
         if self._strict:
             latest = self._runner.latest("step")
             over = latest.feedback.ended[:, 0] & (latest.final is None)
@@ -168,7 +168,7 @@ class ParallelVectorAdapter(VectorizedAdapter):
         return {agent: typed(observed.observation[agent]) for agent, typed in self._typed.items()}
 
     def _infos(self, observed: ObservationBatch) -> ByAgent:
-        (shared, own), infos = self._shown(observed), {}
+        (shared, own), infos = self._renamed_infos(observed), {}
         for seat, agent in enumerate(self.possible_agents):
             info = infos[agent] = map_infos(self._arrays.own, shared)
             info.update(map_infos(operator.itemgetter(seat), own))

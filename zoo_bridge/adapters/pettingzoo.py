@@ -47,22 +47,24 @@ class PettingZooAdapter(SingleCopyAdapter):
             self.np_random = np.random.default_rng(int(seed))
         return output
 
-    def _outcomes(
+    def _rewards_and_flags(
         self, output: StepOutput
     ) -> tuple[dict[str, Any], dict[str, bool], dict[str, bool]]:
         """The live agents' rewards, terminations and truncations."""
         reward, terminated, truncated, _ = output.feedback
-        rows = list(zip(as_list(reward), terminated.tolist(), truncated.tolist(), strict=True))
+        paid, ended, cut_off = as_list(reward), terminated.tolist(), truncated.tolist()
         rewards, terminations, truncations = {}, {}, {}
         for agent in self.agents:
-            rewards[agent], terminations[agent], truncations[agent] = rows[self._seats[agent]]
+            seat = self._seats[agent]
+            rewards[agent] = paid[seat]
+            terminations[agent], truncations[agent] = ended[seat], cut_off[seat]
         return rewards, terminations, truncations
 
     def _own_keys(self, observed: ObservationBatch) -> set[str]:
         return super()._own_keys(observed) | ({"active_agent"} if self.game.turn_based else set())
 
-    def _notes(self, output: StepOutput) -> dict[str, Any]:
-        return {} if self._numeric_infos else super()._notes(output)
+    def _final_infos(self, output: StepOutput) -> dict[str, Any]:
+        return {} if self._numeric_infos else super()._final_infos(output)
 
     def _info(self, output: StepOutput, agent: str) -> dict[str, Any]:
         # Flat, because TorchRL makes one tensor of each value.

@@ -1,6 +1,8 @@
 """One copy of a game, by agent: the part that PettingZoo's two APIs and Gymnasium's share."""
 
 import copy
+import itertools
+import operator
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -60,7 +62,7 @@ class SingleCopyAdapter(Adapter):
     def _start(self, seed: int | None) -> StepOutput:
         if seed is not None:
             seed = whole_number("seed", seed, minimum=0)
-        return self._noted(self._reset_games(seed, seed is not None))
+        return self._record_turn(self._reset_games(seed, seed is not None))
 
     def _require_episode(self) -> None:
         self._runner.require_running("step")
@@ -68,19 +70,21 @@ class SingleCopyAdapter(Adapter):
             raise ResetNeededError("The episode is over. Call reset() to start the next one.")
 
     def _checked(self, agent: str, action: PyTree) -> PyTree:
-        checked = self._readers[agent](action)
+        checked = self._readers[agent].read(action)
         if self._strict and agent in (masks := self._runner.latest("step").observed.mask):
             self._readers[agent].require_legal(checked, masks[agent])
         return checked
 
-    def _play(self, checked: Mapping[str, PyTree]) -> StepOutput:
-        return self._noted(self._runner.step(list({**self._idle_actions, **checked}.values())))
+    def _play(self, checked: dict[str, PyTree]) -> StepOutput:
+        actions = [*(self._idle_actions | checked).values()]
+        return self._record_turn(self._runner.step(actions))
 
-    def _noted(self, output: StepOutput) -> StepOutput:
-        active = output.observed.active.tolist()
-        self._acting = [agent for agent, seat in self._seats.items() if active[seat]]
-        self._over = all(output.feedback.ended.tolist())
-        self._show()
+    def _record_turn(self, output: StepOutput) -> StepOutput:
+        observed, (_, terminated, truncated, _), _ = output
+        self._acting = [*itertools.compress(self._seats, observed.active.tolist())]
+        self._over = all(map(operator.or_, terminated.tolist(), truncated.tolist()))
+        if self._window is not None:
+            self._show()
         return output
 
     def _observation(self, output: StepOutput, agent: str) -> PyTree:
@@ -90,19 +94,19 @@ class SingleCopyAdapter(Adapter):
         observed, seat = output.observed, self._seats[agent]
         info: dict[str, Any] = {}
         if observed.info or observed.agent_info:
-            shared, own = self._shown(observed)
+            shared, own = self._renamed_infos(observed)
             info = map_infos(_own_value, shared)
             info.update(map_infos(lambda column: _own_value(column[seat]), own))
         if agent in observed.mask:
             info["action_mask"] = _sampling_mask(self._action_spaces[agent], observed.mask[agent])
         if self._over:
-            info.update(self._notes(output))
+            info.update(self._final_infos(output))
         return info
 
-    def _notes(self, output: StepOutput) -> dict[str, Any]:
+    def _final_infos(self, output: StepOutput) -> dict[str, Any]:
         """The infos that only a finished episode has."""
-        notes = self.game.annotate(map_infos(lambda value: value[None], output.observed.info))
-        return {key: as_list(column)[0] for key, column in notes.items()}
+        added = self.game.annotate(map_infos(lambda value: value[None], output.observed.info))
+        return {key: as_list(column)[0] for key, column in added.items()}
 
 
 def _own_value(value: np.ndarray) -> np.ndarray | float:

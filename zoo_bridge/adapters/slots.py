@@ -41,7 +41,7 @@ class SlotAdapter(VectorizedAdapter):
         return self._arrays.from_host(masks, self.devices)
 
     def _checked(self, actions: PyTree) -> PyTree:
-        checked = self._reader(actions)
+        checked = self._reader.read(actions)
         if self._strict and (output := self._runner.latest("step")).observed.mask is not None:
             counts = output.observed.active
             if output.final is None:
@@ -63,7 +63,7 @@ class SlotAdapter(VectorizedAdapter):
 
     def _columns(self, observed: ObservationBatch) -> dict[str, Any]:
         """The infos, as arrays over the slots."""
-        shared, own = self._shown(observed)
+        shared, own = self._renamed_infos(observed)
         columns = {**shared, **own, "active": observed.active}
         if observed.global_state is not None:
             columns["global_state"] = self._typed_state(observed.global_state)
