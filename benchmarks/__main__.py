@@ -26,7 +26,7 @@ from zoo_bridge.bench.timing import brief, race
 from zoo_bridge.core.errors import MissingExtraError
 
 RACES = {"opponents": opponents, "stack": stack, "by-agent": by_agent}
-PARTS = [*GAMES, *training.RACES, *RACES, *suites.GAMES, "start-up", "memory"]
+PARTS = [*GAMES, *training.RACES, *RACES, *suites.GAMES, "start-up", "self-play-start", "memory"]
 
 
 def measurements(options):
@@ -50,7 +50,9 @@ def measurements(options):
     if "memory" in options.parts:
         yield "memory", {name: training_memory.measure(name) for name in training_memory.GAMES}
     if "start-up" in options.parts:
-        yield "start-up", {name: start_up.measure(name) for name in GAMES}
+        yield "start-up", start_up.measure_games()
+    if "self-play-start" in options.parts:
+        yield "self-play-start", start_up.measure_self_play(options.rounds)
 
 
 def main(arguments=None):

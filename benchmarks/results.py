@@ -98,6 +98,12 @@ def training_rows(found):
         yield [name.removeprefix("training/"), own, others]
 
 
+def self_play_rows(found):
+    if seconds := found.get("self-play-start"):
+        ratio = (seconds["random"] + seconds["network"]) / seconds["pgx"]
+        yield [*(f"{seconds[part]:.2f} s" for part in ("random", "network", "pgx")), f"{ratio:.0f}"]
+
+
 def goal_rows(found, goals):
     for ours, race, theirs, goal in goals:
         if theirs in found.get(race, ()):
@@ -120,7 +126,7 @@ def tables(found):
         for name, speed in found.get(race, {}).items()
     ]
     start_up = [
-        [game, f"{figures['seconds']:.1f}", f"{figures['megabytes']:.0f}"]
+        [game, figures["copies"], f"{figures['seconds']:.1f}", f"{figures['megabytes']:.0f}"]
         for game, figures in found.get("start-up", {}).items()
     ]
     memory = [
@@ -136,7 +142,11 @@ def tables(found):
         "steps": (["game", "copies", *COLUMNS, "others"], [*step_rows(found)]),
         "races": (["part", "contender", "per second"], races),
         "suites": (["game", VECTOR, PLAIN_LOOP, SUITES_WRAPPER], [*suite_rows(found)]),
-        "start-up": (["game", "seconds to compile", "peak MB"], start_up),
+        "start-up": (["game", "copies", "seconds", "peak MB"], start_up),
+        "self-play start": (
+            ["to the first step", "when a network joins", "Pgx alone", "ratio"],
+            [*self_play_rows(found)],
+        ),
         "training": (["game", "compiled PPO", "others"], [*training_rows(found)]),
         "memory": (["game", "rollout MB", "peak MB", "ratio"], memory),
     }
