@@ -6,7 +6,7 @@ from gymnasium.utils.env_checker import check_env
 from pettingzoo import test as kit
 
 import zoo_bridge as zb
-from tests.adapters.games import ACTION, CLOCK, END, LIMIT, assert_same, clock, flags_of
+from tests.adapters.games import ACTION, CLOCK, END, LIMIT, Clock, assert_same, clock, flags_of
 from tests.support.compiles import counting_compiles
 
 SEEDS = range(12)
@@ -139,3 +139,18 @@ def test_frames_show_the_present_state():
     env.reset(seed=0)
     env.step({"zoe": 0, "abe": 0})
     assert_same(env.render(), np.ones((2, 2, 3), np.uint8))
+
+
+def test_a_game_that_was_changed_in_place_is_compiled_again():
+    class Paying(Clock):
+        def step(self, state, actions, key):
+            state, timestep = super().step(state, actions, key)
+            return state, timestep.replace(reward=self.pay)
+
+    game = Paying(("solo",))
+    game.pay, adapters = np.zeros(1), []
+    for pay in (1, 2):
+        game.pay[0] = pay
+        adapters.append(zb.to_gymnasium(game))
+        adapters[-1].reset(seed=0)
+        assert adapters[-1].step(0)[1] == pay

@@ -9,13 +9,14 @@ from zoo_bridge.runner.packing import Packing
 DTYPES = st.sampled_from(
     ["bool", "int8", "uint8", "int16", "int32", "uint32", "float16", "float32"]
 )
-SHAPES = st.sampled_from([(), (0,), (3,), (2, 2), (2049,)])
+SHAPES = st.sampled_from([(3,), (3, 0), (3, 2), (3, 2, 4), (3, 683)])
 
 
 @settings(max_examples=12, deadline=None, derandomize=True, database=None)
-@given(st.lists(arrays.arrays(DTYPES, SHAPES), min_size=3, max_size=12))
-def test_every_bit_survives_the_trip_to_the_device_and_back(tree):
-    packing = Packing(jax.eval_shape(lambda tree: tree, tree))
+@given(st.lists(arrays.arrays(DTYPES, SHAPES), min_size=3, max_size=12), st.sampled_from([None, 3]))
+def test_every_bit_survives_the_trip_to_the_device_and_back(tree, copies):
+    tree = tree if copies else [*tree, np.array(-0.0, np.float32)]
+    packing = Packing(jax.eval_shape(lambda tree: tree, tree), copies=copies)
     there_and_back = jax.jit(lambda buffers: packing.pack(packing.unpack(buffers)))
     for sent, got in zip(
         tree, packing.fetch(there_and_back(packing.pack_on_host(tree))), strict=True

@@ -1,14 +1,17 @@
 """Pools of many policies and many kinds, and pools that change under running games."""
 
+import gc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.selfplay.bids import Bids, counter, pool_of, reactive, refill
+from tests.selfplay.bids import Bids, constant, counter, pool_of, reactive, refill
 from tests.selfplay.episodes import Recorder, assert_replays
 from tests.support.compiles import counting_compiles
 from zoo_bridge.policies import JaxPolicy
+from zoo_bridge.runner.program import keep_programs
 from zoo_bridge.selfplay import OpponentWrapper
 
 AT_ONCE = Bids(steps=3, at_once=True)
@@ -82,3 +85,14 @@ def test_memory_grows_with_pool_plus_copies_and_not_with_their_product(recurrent
     # A gather of each copy's weights would take 32 times the pool.
     assert memory.argument_size_in_bytes < 64 * weights.nbytes + copies * 1024
     assert memory.temp_size_in_bytes < 8 * weights.nbytes + copies * 4096
+
+
+def test_another_pool_of_the_same_kind_compiles_nothing_and_plays_its_own_policies():
+    game = Bids()
+    keep_programs(game)
+    Recorder(OpponentWrapper(game, pool_of(game, first=constant(1))), 4).play(1)
+    gc.collect()
+    with counting_compiles() as compiles:
+        episodes = Recorder(OpponentWrapper(game, pool_of(game, other=constant(2))), 4).play(2)
+    assert compiles.names == []
+    assert {(e.opponent, *e.opposing_moves) for e in episodes} == {("other", 2, 2)}

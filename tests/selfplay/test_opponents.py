@@ -272,7 +272,10 @@ def test_a_rule_of_the_users_decides_the_outcome_also_in_64_bits():
         (lambda pool: OpponentWrapper(GAME, pool, outcome="sign"), "outcome"),
         (lambda pool: OpponentWrapper(GAME, pool, outcome=lambda r, s: r), "outcome"),
         (lambda pool: OpponentWrapper(Bids(players=1), pool), "one agent"),
-        (lambda pool: OpponentWrapper(Bids(3), {"player_0": pool}), "No population"),
+        (
+            lambda pool: OpponentWrapper(Bids(3), {"player_0": pool_of(Bids(3))}),
+            "No population",
+        ),
         (lambda pool: OpponentWrapper(wrappers.AddIDToObs(GAME), pool), r"\(4,\).*\(6,\)"),
         (lambda pool: OpponentWrapper(OpponentWrapper(GAME, pool), pool), "already"),
         (

@@ -161,6 +161,7 @@ def test_a_games_own_seat_is_kept_beside_the_learners():
             state, timestep = self.env.reset(key)
             return state, timestep.replace(info={"seat": jnp.int32(7)})
 
-    env = OpponentWrapper(Seated(GAME), pool_of(GAME, a=constant(0)), learner="player_1")
+    game = Seated(GAME)
+    env = OpponentWrapper(game, pool_of(game, a=constant(0)), learner="player_1")
     info = jax.jit(env.reset)(jax.random.key(0))[1].info
     assert (info["seat"], info["game_seat"]) == (1, 7)

@@ -69,21 +69,21 @@ def _compare(env_id, copies, monkeypatch, tolerance=1e-4):
 )
 def test_tuning_is_on_and_changes_no_result(env_id, copies, monkeypatch):
     kernels, lanes = [], []
-    as_one_kernel, suits_lanes = kernel._as_one_kernel, replay.suits_lanes
+    in_kernels, suits_lanes = kernel._in_kernels, replay.suits_lanes
 
     def noting_kernels(function, out_shardings):
         kernels.append(function.__name__)
-        return as_one_kernel(function, out_shardings)
+        return in_kernels(function, out_shardings)
 
     def noting_lanes(jaxpr, copies):
         lanes.append(suits_lanes(jaxpr, copies))
         return lanes[-1]
 
-    monkeypatch.setattr(kernel, "_as_one_kernel", noting_kernels)
+    monkeypatch.setattr(kernel, "_in_kernels", noting_kernels)
     monkeypatch.setattr(replay, "suits_lanes", noting_lanes)
     _compare(env_id, copies, monkeypatch)
     if not (0, 11, 0) < jax.__version_info__ < (0, 12, 1):  # whose XLA makes no kernel
-        assert sorted(kernels) == ["_reset", "_step"]
+        assert kernels == ["_step"]
     if "MPE" in env_id:
         assert any(lanes) == (copies > 1)
 

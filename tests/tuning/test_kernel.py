@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,10 +25,23 @@ def _idle_sort(board, *_):
     return lax.while_loop(lambda b: b[0] < 5, lambda b: (jnp.sort(b), b + 1)[1], board)
 
 
+def _two_long_loops(board, key, unused, empty):
+    def stir(_, board):
+        return functools.reduce(lambda b, step: (b * step + 1) % 97, range(80), board)
+
+    early, fixed = (jax.random.fold_in(key, 1), empty + 1, board + 0), jnp.arange(6)
+    first = lax.fori_loop(0, board[2], stir, board + fixed)
+    second = lax.fori_loop(0, board[3], stir, first[::-1] + fixed)
+    return first, first, second, jax.random.bits(early[0]), early[1:], board
+
+
 @pytest.mark.parametrize(
     "function",
-    [_game, _idle_sort, lambda *given: given[0], lambda *_: jnp.ones(3), lambda *given: given[2:]],
-    ids=["a game", "an unused sort", "an argument", "a constant", "no work"],
+    [
+        *(_game, _idle_sort, _two_long_loops),
+        *(lambda *given: given[0], lambda *_: jnp.ones(3), lambda *given: given[2:]),
+    ],
+    ids=["a game", "an unused sort", "two halves", "an argument", "a constant", "no work"],
 )
 def test_a_kernel_gives_what_jit_gives(function):
     arguments = np.arange(6), jax.random.key(1), np.float32(np.nan), np.zeros((0, 2), np.float32)
@@ -36,7 +51,8 @@ def test_a_kernel_gives_what_jit_gives(function):
 
 
 @pytest.mark.skipif((0, 11, 0) < jax.__version_info__ < (0, 12, 1), reason="its XLA cannot")
-def test_xla_keeps_the_kernel_in_one_piece(monkeypatch):
+@pytest.mark.parametrize(("function", "kernels"), [(_game, 1), (_two_long_loops, 2)])
+def test_xla_keeps_each_kernel_in_one_piece(monkeypatch, function, kernels):
     jitted = []
 
     def noting(*given, **options):
@@ -45,9 +61,9 @@ def test_xla_keeps_the_kernel_in_one_piece(monkeypatch):
 
     monkeypatch.setattr(kernel, "tuned_jit", noting)
     arguments = np.arange(6), jax.random.key(1), np.float32(1), np.zeros(1)
-    kernel_jit(_game)(*arguments)
+    kernel_jit(function)(*arguments)
     entry = jitted[0].lower(*arguments).compile().as_text().partition("ENTRY")[2]
-    assert 'xla_cpu_small_call="true"' in entry
+    assert sum(" call(" in line and "small_call" in line for line in entry.split("\n")) == kernels
     assert " while(" not in entry
 
 

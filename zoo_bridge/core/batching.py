@@ -14,6 +14,8 @@ from zoo_bridge.core.node import PyTree
 COPY_AXIS = "zoo_bridge_copies"
 DEVICE_AXIS = "zoo_bridge_devices"
 T = TypeVar("T")
+# Up to this length, comparing with every entry is as fast as a search, and far less code.
+_MOST_COMPARED = 64
 
 
 def over_copies(function: Callable[..., T]) -> Callable[..., T]:
@@ -71,6 +73,8 @@ def select(flag: Array, chosen: T, otherwise: T) -> T:
         if left is right:
             return left
         trailing = max(jnp.ndim(left), jnp.ndim(right)) - jnp.ndim(flag)
+        if not (trailing and jnp.ndim(flag)):
+            return jnp.where(flag, left, right)
         return jnp.where(jnp.reshape(flag, jnp.shape(flag) + (1,) * trailing), left, right)
 
     return jax.tree.map(where, chosen, otherwise)
@@ -78,9 +82,43 @@ def select(flag: Array, chosen: T, otherwise: T) -> T:
 
 def when(flag: Array, compute: Callable[[], T], otherwise: T) -> T:
     """`compute()` where `flag` is set, else `otherwise`. It is skipped if no copy's flag is."""
-    return jax.lax.cond(
-        any_copy(flag), lambda: select(flag, compute(), otherwise), lambda: otherwise
-    )
+    chosen = _batched_once(lambda: select(flag, compute(), otherwise))
+    return jax.lax.cond(any_copy(flag), chosen, lambda: otherwise)
+
+
+def repeat(advance: Callable[[Array, T], tuple[Array, T]], running: Array, carry: T) -> T:
+    """Do `running, carry = advance(running, carry)` for as long as any copy is `running`."""
+    body = _batched_once(lambda both: advance(*both))
+    first = _in_each_copy((running, carry))
+    return jax.lax.while_loop(lambda both: any_copy(both[0]), body, first)[1]
+
+
+def _batched_once(function: Callable[..., T]) -> Callable[..., T]:
+    """`vmap` goes over a loop or a branch several times, but remembers what it made of a `jit`."""
+    return jax.jit(function)
+
+
+@jax.custom_batching.custom_vmap
+def _in_each_copy(tree: T) -> T:
+    """`tree`, with every leaf batched. Else `vmap` repeats a loop until it knows which ones are."""
+    return tree
+
+
+@_in_each_copy.def_vmap
+def _in_each_copy_batched(size: int, batched: Sequence[PyTree], tree: PyTree) -> PyTree:
+    def spread(leaf: Array, has_axis: bool) -> Array:
+        return leaf if has_axis else jnp.broadcast_to(leaf, (size, *leaf.shape))
+
+    return _in_each_copy(jax.tree.map(spread, tree, batched[0])), jax.tree.map(lambda _: True, tree)
+
+
+def count_below(ascending: Array, values: Array) -> Array:
+    """For each of `values`, how many entries of `ascending` are smaller."""
+    if len(ascending) > _MOST_COMPARED or len(ascending) % 32:
+        return jnp.searchsorted(ascending, values).astype(jnp.int32)
+    # XLA sums over short axes in one loop, and over a long one in three.
+    below = ascending.reshape(8, -1, 4) < jnp.expand_dims(values, (-3, -2, -1))
+    return below.sum(axis=(-3, -2, -1), dtype=jnp.int32)
 
 
 def strongly_typed(tree: T) -> T:

@@ -282,6 +282,10 @@ class Env(Node, ABC):
         """
         return None
 
+    def _without_pools(self) -> Self:
+        """This stack as far as compiled code reads it, which is equal for pools of one kind."""
+        return self
+
     def __repr__(self) -> str:
         return f"<{self.name}>"
 

@@ -99,7 +99,7 @@ class Node:
         return clone
 
     @property
-    def _identity(self) -> object:
+    def _identity(self) -> _Static:
         """An object that this node shares only with copies that differ in traced attributes."""
         return self._flatten()[1]
 

@@ -197,6 +197,9 @@ class Wrapper(Env):
     def fault(self, info: Mapping[str, PyTree]) -> BaseException | None:
         return self.env.fault(info)
 
+    def _without_pools(self) -> Self:
+        return self.replace(env=self.env._without_pools())
+
     def __repr__(self) -> str:
         return f"<{type(self).__name__}{self.env!r}>"
 

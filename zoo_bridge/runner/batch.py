@@ -12,19 +12,21 @@ from gymnasium.vector import AutoresetMode
 from jax import Array
 
 from zoo_bridge.core import Env
-from zoo_bridge.core.batching import over_copies, select, strongly_typed
+from zoo_bridge.core.batching import count_below, over_copies, select, strongly_typed
 from zoo_bridge.core.env import State
 from zoo_bridge.core.errors import IncompatibleError
 from zoo_bridge.core.node import PyTree, stored_as
 from zoo_bridge.core.seeds import key_at
 from zoo_bridge.core.wrapper import overrides
 from zoo_bridge.runner import validation
+from zoo_bridge.runner.packing import Packing
 from zoo_bridge.runner.views import Feedback, ObservationBatch, View
 from zoo_bridge.tuning import vectorized
 
 # Above this many copies, a restart runs on parts of the batch that hold only finished ones.
 _RESTART_ALL_UP_TO = 32
 _RESTART_PARTS = 8
+_Blocks = tuple[list[Array], list[Array]]
 
 
 @stored_as("game", "position", "origin", "done", "view")
@@ -60,43 +62,35 @@ class Batch:
     view: View
     mode: AutoresetMode
 
-    def blank(self, positions: Array) -> tuple[CopyState, StepOutput]:
-        """Results with the shapes of a step's. They come from `reset`, which traces sooner."""
-
-        def blank(position: Array) -> tuple[CopyState, StepOutput]:
-            game, first = strongly_typed(self.env.reset(key_at(position)))
-            own, observed = self.view.begin(self.env, game, first)
-            feedback = self.view.advance(self.env, own, game, first)[2]
-            final = (
-                observed._replace(error_code=None) if self.mode is AutoresetMode.SAME_STEP else None
-            )
-            copy = CopyState(game, position, position[1], first.done, own)
-            return copy, StepOutput(observed, feedback, final)
-
-        return over_copies(blank)(positions)
+    def example(self, position: Array) -> tuple[CopyState, StepOutput]:
+        """One copy's results, in the shapes of a step's. A `reset` traces sooner than a step."""
+        game, first = strongly_typed(self.env.reset(key_at(position)))
+        own, observed = self.view.begin(self.env, game, first)
+        feedback = self.view.advance(self.env, own, game, first)[2]
+        final = observed._replace(error_code=None) if self.mode is AutoresetMode.SAME_STEP else None
+        copy = CopyState(game, position, position[1], first.done, own)
+        return copy, StepOutput(observed, feedback, final)
 
     def reset(
         self,
-        afresh: Array,
+        afresh: bool,
         old: CopyState,
         before: StepOutput,
         origins: Array,
         seeded: Array,
         chosen: Array,
     ) -> tuple[CopyState, StepOutput]:
-        """Reset the `chosen` copies; those that are `seeded` go to their origin."""
+        """Restart the `chosen` copies; those that are `seeded` go to their origin.
+
+        To start `afresh` is to reset and seed them all, and to keep nothing of the `old` ones.
+        """
+        begin, blank = _batched(self._begin), jax.tree.map(jnp.zeros_like, before)
+        if afresh:
+            new, observed = begin(origins)
+            return new, blank._replace(observed=observed)
         positions = select(seeded, origins, jax.vmap(_next_episode)(old))
-        begin = _batched(self._begin)
-        if overrides(self.env, "restart"):
-            new, observed = jax.lax.cond(
-                afresh,
-                lambda: begin(positions),
-                lambda: begin(positions, self._active(old, chosen)),
-            )
-        else:
-            new, observed = begin(positions)
-        after = jax.tree.map(jnp.zeros_like, before)._replace(observed=observed)
-        return select(chosen, (new, after), (old, before))
+        new, observed = begin(positions, self._active(old, chosen))
+        return select(chosen, (new, blank._replace(observed=observed)), (old, before))
 
     def step(
         self, old: CopyState, actions: PyTree, like: ObservationBatch, wanted: Array
@@ -158,27 +152,37 @@ class Batch:
     ) -> tuple[CopyState, ObservationBatch]:
         restart = _batched(lambda old: self._begin(_next_episode(old), old))
         count = len(due)
+        # Joined, the many small arrays take one operation for each dtype.
+        packing = Packing((copies, observed), copies=count)
+        whole = packing.to_blocks((copies, observed))
 
-        def restart_all() -> tuple[CopyState, ObservationBatch]:
-            return select(due, restart(self._active(copies, due)), (copies, observed))
+        def restart_all() -> _Blocks:
+            blocks, loose = packing.to_blocks(restart(self._active(copies, due)))
+            return select(due[None], blocks, whole[0]), select(due, loose, whole[1])
 
         if count <= _RESTART_ALL_UP_TO:
-            return jax.lax.cond(due.any(), restart_all, lambda: (copies, observed))
+            return packing.from_blocks(*jax.lax.cond(due.any(), restart_all, lambda: whole))
 
         size = -(-count // _RESTART_PARTS)
-        # The finished copies' indices, then indices past the end.
         ranks = jnp.cumsum(due, dtype=jnp.int32)
 
-        def restart_part(
-            part: Array, whole: tuple[CopyState, ObservationBatch]
-        ) -> tuple[CopyState, ObservationBatch]:
-            wanted = part * size + jnp.arange(1, size + 1, dtype=jnp.int32)
-            rows = jnp.searchsorted(ranks, wanted, method="scan_unrolled")
-            finished = jax.tree.map(lambda leaf: leaf.at[rows].get(mode="clip"), whole[0])
-            fresh = restart(self._active(finished, rows < count))
-            return jax.tree.map(lambda leaf, new: leaf.at[rows].set(new, mode="drop"), whole, fresh)
+        def restart_part(part: Array, whole: _Blocks) -> _Blocks:
+            # The finished copies' indices, then indices past the end.
+            rows = count_below(ranks, part * size + jnp.arange(1, size + 1, dtype=jnp.int32))
+            finished, _ = packing.from_blocks(
+                [jnp.take(block, rows, 1, mode="clip") for block in whole[0]],
+                [jnp.take(leaf, rows, 0, mode="clip") for leaf in whole[1]],
+            )
+            blocks, loose = packing.to_blocks(restart(self._active(finished, rows < count)))
+            return (
+                jax.tree.map(
+                    lambda old, new: old.at[:, rows].set(new, mode="drop"), whole[0], blocks
+                ),
+                jax.tree.map(lambda old, new: old.at[rows].set(new, mode="drop"), whole[1], loose),
+            )
 
-        return jax.lax.fori_loop(0, -(-ranks[-1] // size), restart_part, (copies, observed))
+        parts = -(-ranks[-1] // size)
+        return packing.from_blocks(*jax.lax.fori_loop(0, parts, restart_part, whole))
 
 
 def _batched(function: Callable[..., PyTree]) -> Callable[..., PyTree]:

@@ -1,8 +1,11 @@
 """The compiled calls that run a batch of copies, over packed buffers."""
 
+import contextlib
 import dataclasses
 import functools
+import hashlib
 import weakref
+from collections import deque
 from typing import Any, NamedTuple, Protocol, cast
 
 import jax
@@ -16,7 +19,7 @@ from zoo_bridge.core import Env
 from zoo_bridge.core.batching import over_copies
 from zoo_bridge.core.memory import bytes_of
 from zoo_bridge.core.node import PyTree
-from zoo_bridge.core.wrapper import overrides
+from zoo_bridge.core.wrapper import layers, overrides
 from zoo_bridge.runner.batch import Batch, CopyState, StepOutput
 from zoo_bridge.runner.packing import Packing
 from zoo_bridge.runner.placement import Placement
@@ -79,23 +82,27 @@ class Program:
     def __init__(self, env: Env, layout: Layout) -> None:
         self.layout = layout
         self._signature = _signature(env)
-        self._structure: Any = jax.tree.structure(env)
-        self._game = env.unwrapped._identity
-        self._action_shapes = jax.tree.map(
+        self._structure: Any = jax.tree.structure(env._without_pools())
+        self._game, self._contents = env.unwrapped._identity, _contents(env)
+        self.reports_faults = overrides(env, "fault")
+        position = jax.ShapeDtypeStruct((2,), np.uint32)
+        example = jax.eval_shape(lambda env, at: self._batch(env).example(at), env, position)
+        copies, self._output_shapes, self._action_shapes = jax.tree.map(
             lambda leaf: jax.ShapeDtypeStruct((layout.copies, *leaf.shape), leaf.dtype),
-            layout.view.blank_actions(env),
-        )
-        positions = jax.ShapeDtypeStruct((layout.copies, 2), np.uint32)
-        copies, self._output_shapes = jax.eval_shape(
-            lambda env, positions: self._batch(env).blank(positions), env, positions
+            (*example, layout.view.blank_actions(env)),
         )
         packing = functools.partial(Packing, joined=not layout.placement.sharded)
-        self.copies = packing(copies)
+        self.copies = packing(copies, copies=layout.copies)
         self.output = packing(jax.eval_shape(self._for_host, self._output_shapes))
         self.actions = packing(jax.eval_shape(self._for_host, self._action_shapes))
 
         split = layout.placement.split
-        self.reset = kernel_jit(self._reset, out_shardings=split)
+        # Where the step restarts finished copies by itself, a reset is rare.
+        rare = layout.mode is not AutoresetMode.DISABLED
+        self.reset = kernel_jit(functools.partial(self._reset, False), split, rare)
+        self.start = self.reset
+        if overrides(env, "restart"):
+            self.start = kernel_jit(functools.partial(self._reset, True), split, rare)
         self.step = kernel_jit(self._step, out_shardings=split)
         self.step_on_device = kernel_jit(self._step_on_device, out_shardings=(split, split, None))
         self.hand_over = tuned_jit(self._hand_over, out_shardings=(split, None))
@@ -115,11 +122,14 @@ class Program:
     def of(cls, env: Env, layout: Layout) -> "Program":
         """A program for `env`. Adapters over one game object share it, and so compile once."""
         for program in list(_IN_USE):
-            same_game = program._game is env.unwrapped._identity
-            if same_game and program.layout == layout and program.runs(env):
+            same_game = program._game is env.unwrapped._identity and program.layout == layout
+            if same_game and program.runs(env) and program._contents == _contents(env):
                 return program
         program = cls(env, layout)
         _IN_USE.add(program)
+        for game, kept in _KEPT.items():
+            if game.unwrapped._identity is program._game:
+                kept.append(program)
         return program
 
     def runs(self, env: Env) -> bool:
@@ -135,14 +145,14 @@ class Program:
         return self._rollouts[small](leaves, copies, output, actor)
 
     def _reset(
-        self, leaves: Buffers, copies: Buffers, output: Buffers, orders: PyTree, afresh: Array
+        self, afresh: bool, leaves: Buffers, copies: Buffers, output: Buffers, orders: PyTree
     ) -> tuple[Buffers, Buffers]:
-        def reset(shared: tuple[Env, Array], own: PyTree) -> tuple[CopyState, StepOutput]:
-            return self._batch(shared[0]).reset(shared[1], *own)
+        def reset(env: Env, own: PyTree) -> tuple[CopyState, StepOutput]:
+            return self._batch(env).reset(afresh, *own)
 
         before = _reshaped(self.output.unpack(output), self._output_shapes)
         new, after = self.layout.placement.on_each(reset)(
-            (self._structure.unflatten(leaves), afresh),
+            self._structure.unflatten(leaves),
             (self.copies.unpack(copies), before, *orders),
         )
         return self._packed(new, self._for_host(after))
@@ -184,7 +194,7 @@ class Program:
             if not view.global_state:
                 final, observed = (one._replace(global_state=None) for one in output.in_order)
                 output = output._replace(observed=observed, final=final)
-            infos = [one.info for one in output.in_order] if overrides(env, "fault") else []
+            infos = [one.info for one in output.in_order] if self.reports_faults else []
             return (copies, output, own), (record, infos, output.observed.error_code)
 
         first = self.output.unpack(output)
@@ -223,6 +233,15 @@ class Program:
 
 
 _IN_USE: weakref.WeakSet[Program] = weakref.WeakSet()
+_KEPT: weakref.WeakKeyDictionary[Env, deque[Program]] = weakref.WeakKeyDictionary()
+
+
+def keep_programs(game: Env) -> None:
+    """Keep the last few programs of `game` for later adapters, as long as that object lives.
+
+    The caller vouches that nothing that the game's code reads will change.
+    """
+    _KEPT.setdefault(game, deque(maxlen=4))
 
 
 def _summarized(env: Env, output: StepOutput, refused: Array) -> tuple[StepOutput, StepSummary]:
@@ -238,7 +257,20 @@ def _reshaped(tree: PyTree, like: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf, model: leaf.reshape(model.shape), tree, like)
 
 
+def _contents(env: Env) -> bytes:
+    """A hash of the numbers that are compiled in, which a user may have changed in place."""
+    digest = hashlib.sha256()
+    static = [layer._identity.attributes for layer in layers(env)]
+    for attributes in (*static, getattr(env.upstream, "__dict__", {})):
+        for value in attributes.values():
+            with contextlib.suppress(TypeError, ValueError):  # a dict whose keys JAX cannot sort
+                for leaf in jax.tree.leaves(value):
+                    if isinstance(leaf, np.ndarray | np.generic | int | float):
+                        digest.update(np.asarray(leaf).tobytes())
+    return digest.digest()
+
+
 def _signature(env: Env) -> object:
-    leaves, structure = jax.tree.flatten(env)
+    leaves, structure = jax.tree.flatten(env._without_pools())
     shapes = [(jnp.shape(leaf), jnp.result_type(leaf)) for leaf in leaves]
     return structure, shapes, jnp.result_type(float)

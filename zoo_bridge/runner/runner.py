@@ -3,7 +3,6 @@
 import copy
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import cloudpickle
@@ -11,6 +10,7 @@ import jax
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from zoo_bridge import _process
 from zoo_bridge.core import Env
 from zoo_bridge.core.env import State, Statistics
 from zoo_bridge.core.errors import (
@@ -99,11 +99,12 @@ class Runner:
         origins = np.zeros((self.copies, 2), np.uint32)
         for index in np.flatnonzero(seeded):
             origins[index] = origin_of(seeds[index])
-        afresh = np.bool_(not state.copies or given.all())
+        afresh = not state.copies or given.all()
         _, leaves, program, copies, output = state if state.copies else state.blank()
-        with _host_arguments(), self.session.starting(seeds):
-            buffers = program.reset(leaves, copies, output, (origins, seeded, chosen), afresh)
-            jax.block_until_ready(buffers)
+        reset = program.start if afresh else program.reset
+        with self.session.starting(seeds):
+            buffers = _with_host_arguments(reset, leaves, copies, output, (origins, seeded, chosen))
+            buffers[0][0].block_until_ready()
         state = state.with_buffers(buffers)
         if self.placement.handed_out:
             result, summary = program.hand_over(leaves, state.output)
@@ -115,11 +116,11 @@ class Runner:
 
     def step(self, actions: PyTree) -> StepOutput:
         """Step every copy. `actions` are checked NumPy arrays, laid out as the view has them."""
-        state = self.require_running("step").synced()
-        packed = state.program.actions.pack_on_host(actions)
-        with _host_arguments():
-            buffers = state.program.step(state.leaves, state.copies, packed)
-        return self._fetched(state.with_buffers(buffers))
+        env, leaves, program, copies, _ = self.require_running("step").synced()
+        buffers = _with_host_arguments(
+            program.step, leaves, copies, program.actions.pack_on_host(actions)
+        )
+        return self._fetched(RunnerState(env, leaves, program, *buffers))
 
     def step_on_device(self, actions: PyTree) -> tuple[StepOutput, StepSummary]:
         """Step with unchecked arrays, and leave the output on the device.
@@ -141,8 +142,7 @@ class Runner:
         they were.
         """
         _, leaves, program, copies, output = state = self.require_running("A rollout").synced()
-        with _host_arguments():
-            buffers, results = program.rollout(leaves, copies, output, actor)
+        buffers, results = _with_host_arguments(program.rollout, leaves, copies, output, actor)
         records, infos, codes, ending = jax.device_get(results)
         if not codes.any():  # else the game is to blame, and not the actor
             check(records)
@@ -155,8 +155,9 @@ class Runner:
         return state.program.output.view(state.output)
 
     def require_running(self, purpose: str) -> RunnerState:
-        state = self._open()
-        if not state.copies:
+        state = self._state
+        if self._closed or _process.forked_after_jax or not state.copies:
+            self._open()
             raise ResetNeededError(f"{purpose} needs a running game. Call reset() first.")
         return state
 
@@ -236,7 +237,8 @@ class Runner:
 
     def _fetched(self, state: RunnerState) -> StepOutput:
         output: StepOutput = state.program.output.fetch(state.output)
-        self._commit(state, [one.info for one in output.in_order], output.observed.error_code)
+        infos = [one.info for one in output.in_order] if state.program.reports_faults else ()
+        self._commit(state, infos, output.observed.error_code)
         return output
 
     def _commit_summarized(self, state: RunnerState, summary: StepSummary) -> None:
@@ -286,7 +288,9 @@ class Runner:
         self._state = state if saved["arrays"] is None else state.with_arrays(saved["arrays"])
 
 
-def _host_arguments() -> AbstractContextManager[None]:
-    """Lets a call take NumPy arguments, which is several times faster than `device_put`."""
-    guard = jax.transfer_guard_host_to_device
-    return nullcontext() if guard.value is None else guard("allow")
+def _with_host_arguments(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
+    """Call it with NumPy arguments, which is several times faster than `device_put`."""
+    if jax.transfer_guard_host_to_device.value is None:
+        return function(*arguments)
+    with jax.transfer_guard_host_to_device("allow"):
+        return function(*arguments)

@@ -1,12 +1,12 @@
-"""Compiles a small function into one piece of machine code.
+"""Compiles a small function into one or two pieces of machine code.
 
 XLA runs a program as hundreds of kernels, some on its thread pool, which for a small batch takes
 several times as long as the arithmetic. It compiles its own small loops whole, by marking a call.
-We set that mark on a step.
+We set that mark on a step, or on each half of a long one, since a kernel compiles on one core.
 """
 
-import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -15,15 +15,27 @@ from jax import Array
 from zoo_bridge._compat import (
     ONE_KERNEL,
     ONE_THREAD,
+    QUICK_COMPILE,
     JaxprEqn,
+    Literal,
+    Var,
     can_compile_one_kernel,
     expanded_closed_jaxpr,
+    jaxprs_in_params,
     mark_as_one_kernel,
 )
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.tuning import axes, indexing, threefry
-from zoo_bridge.tuning.options import tuned_jit, tuning_wanted
-from zoo_bridge.tuning.survey import is_matrix_algebra, live_equations, products_of, size_of
+from zoo_bridge.tuning.operation import bind
+from zoo_bridge.tuning.options import tuned_jit, tuning_wanted, without_collecting
+from zoo_bridge.tuning.survey import (
+    equations,
+    is_matrix_algebra,
+    live_equations,
+    needed,
+    products_of,
+    size_of,
+)
 
 # Anything else may need XLA's runtime, as sorts, callbacks and sums over devices do.
 _SELF_CONTAINED = {
@@ -37,55 +49,121 @@ _SELF_CONTAINED = {
 _MOST_ELEMENTS = 2**19
 _MOST_PRODUCTS = 2**18
 _MOST_PRODUCTS_ON_ONE_THREAD = 2**21
+# A half with fewer operations than this compiles in a moment anyway.
+_LEAST_IN_A_HALF = 300
 
 
 def kernel_jit(
-    function: Callable[..., PyTree], out_shardings: PyTree = None
+    function: Callable[..., PyTree], out_shardings: PyTree = None, rare: bool = False
 ) -> Callable[..., PyTree]:
-    """`tuned_jit` for arguments whose shapes never change, as one kernel where that suits it."""
-    if not (tuning_wanted() and can_compile_one_kernel()):
+    """`tuned_jit` for arguments whose sizes never change, in kernels where that suits it.
+
+    A small function that is `rare` is not optimized, which would take longer than all its calls.
+    """
+    if not tuning_wanted():
         return tuned_jit(function, out_shardings=out_shardings)
     traced = jax.jit(function, inline=True)  # keeps its trace, so that looking at it is free
     chosen = None
 
+    def choose(arguments: PyTree) -> Callable[..., PyTree]:
+        live = list(live_equations(expanded_closed_jaxpr(traced.trace(*arguments)).jaxpr))
+        small = _is_small(live, _MOST_PRODUCTS_ON_ONE_THREAD)
+        if rare and small:
+            return tuned_jit(traced, {**ONE_KERNEL, **QUICK_COMPILE}, out_shardings=out_shardings)
+        if not can_compile_one_kernel():
+            return tuned_jit(traced, out_shardings=out_shardings)
+        if suits_one_kernel(live):
+            return _in_kernels(traced, out_shardings)
+        if is_matrix_algebra(live):
+            return jax.jit(traced, out_shardings=out_shardings)
+        return tuned_jit(traced, ONE_THREAD if small else {}, out_shardings=out_shardings)
+
     def call(*arguments: PyTree) -> PyTree:
         nonlocal chosen
-        if chosen is None:
-            live = list(live_equations(expanded_closed_jaxpr(traced.trace(*arguments)).jaxpr))
-            if suits_one_kernel(live):
-                chosen = _as_one_kernel(traced, out_shardings)
-            elif is_matrix_algebra(live):
-                chosen = jax.jit(traced, out_shardings=out_shardings)
-            else:
-                also = ONE_THREAD if _is_small(live, _MOST_PRODUCTS_ON_ONE_THREAD) else {}
-                chosen = tuned_jit(traced, also, out_shardings=out_shardings)
-        return chosen(*arguments)
+        if chosen is not None:
+            return chosen(*arguments)
+        with without_collecting():
+            chosen = choose(arguments)
+            return chosen(*arguments)
 
     return call
 
 
-def _as_one_kernel(function: Callable[..., PyTree], out_shardings: PyTree) -> Callable[..., PyTree]:
-    """Compile `function` as one kernel.
+def _in_kernels(traced: jax.stages.Wrapped, out_shardings: PyTree) -> Callable[..., PyTree]:
+    def kernels(*arguments: PyTree) -> tuple[PyTree, Array | None]:
+        trace = traced.trace(*arguments)
+        closed = expanded_closed_jaxpr(trace)
+        jaxpr, halves = closed.jaxpr, _halves(needed(closed.jaxpr))
+        constants = dict(zip(jaxpr.constvars, closed.consts, strict=True))
+        values = dict(zip(jaxpr.invars, jax.tree.leaves(arguments), strict=True))
+        witness = None
+        for index, half in enumerate(halves):
+            later = [atom for rest in halves[index + 1 :] for one in rest for atom in one.invars]
+            wanted = _variables([*later, *jaxpr.outvars])
+            results, witness = _kernel(half, constants, values, wanted, witness)
+            values |= results
+        values |= constants
+        outputs = [_value(atom, values) for atom in jaxpr.outvars]
+        return jax.tree.unflatten(jax.tree.structure(trace.out_info), outputs), witness
 
-    XLA aborts on a kernel with an argument that it never reads, so an extra result reads each.
-    """
-
-    @functools.wraps(function)
-    def marked(*arguments: PyTree) -> tuple[PyTree, Array]:
-        leaves, structure = jax.tree.flatten(arguments)
-
-        @jax.jit
-        def kernel(*filled: Array) -> tuple[PyTree, Array]:
-            rest = iter(filled)
-            whole = [next(rest) if one.size else jnp.zeros(one.shape, one.dtype) for one in leaves]
-            reads_all = sum(map(_first_is_set, filled), jnp.int32(0))
-            return function(*jax.tree.unflatten(structure, whole)), reads_all
-
-        results = kernel(*(leaf for leaf in leaves if leaf.size))
-        return results[0], mark_as_one_kernel(results[1])
-
-    compiled = tuned_jit(marked, ONE_KERNEL, out_shardings=(out_shardings, None))
+    kernels.__name__ = traced.__name__  # type: ignore[attr-defined]
+    compiled = tuned_jit(kernels, ONE_KERNEL, out_shardings=(out_shardings, None))
     return lambda *arguments: compiled(*arguments)[0]
+
+
+def _kernel(
+    operations: Sequence[JaxprEqn],
+    constants: dict[Var, Array],
+    values: dict[Var, Array],
+    wanted: list[Var],
+    after: Array | None,
+) -> tuple[dict[Var, Array], Array]:
+    """Run `operations` as one kernel, `after` another. Returns what is `wanted`, and a witness.
+
+    XLA aborts on a kernel with an argument that it never reads, so the witness reads each.
+    """
+    read = [v for v in _variables([a for one in operations for a in one.invars]) if v in values]
+    filled = [variable for variable in read if size_of(variable)]
+    made = {variable for one in operations for variable in one.outvars}
+    returned = [variable for variable in wanted if variable in made]
+
+    @jax.jit
+    def kernel(given: list[Array], after: Array | None) -> tuple[list[Array], Array]:
+        own = {v: jnp.zeros_like(values[v]) for v in read if not size_of(v)}
+        own |= {**constants, **dict(zip(filled, given, strict=True))}
+        for one in operations:
+            with one.ctx.manager:
+                results = bind(one, [_value(atom, own) for atom in one.invars])
+            own.update(zip(one.outvars, results, strict=True))
+        witness = sum(map(_first_is_set, jax.tree.leaves((given, after))), jnp.int32(0))
+        return [own[variable] for variable in returned], witness
+
+    results, witness = kernel([values[variable] for variable in filled], after)
+    return dict(zip(returned, results, strict=True)), mark_as_one_kernel(witness)
+
+
+def _halves(operations: list[JaxprEqn]) -> list[list[JaxprEqn]]:
+    """Cut next to a loop or a branch, whose operands and results are in memory anyway."""
+    inner = (map(equations, jaxprs_in_params(one.params)) for one in operations)
+    before = [0, *itertools.accumulate(1 + len([*itertools.chain(*one)]) for one in inner)]
+    lighter = {
+        cut: min(before[cut], before[-1] - before[cut])
+        for index, one in enumerate(operations)
+        if one.primitive.name in ("cond", "while", "scan")
+        for cut in (index, index + 1)
+    }
+    if max(lighter.values(), default=0) < _LEAST_IN_A_HALF:
+        return [operations]
+    cut = max(lighter, key=lighter.__getitem__)
+    return [operations[:cut], operations[cut:]]
+
+
+def _variables(atoms: Sequence[Var | Literal]) -> list[Var]:
+    return list(dict.fromkeys(atom for atom in atoms if not isinstance(atom, Literal)))
+
+
+def _value(atom: Var | Literal, values: dict[Var, Array]) -> Array:
+    return atom.val if isinstance(atom, Literal) else values[atom]
 
 
 def _first_is_set(array: Array) -> Array:

@@ -9,6 +9,13 @@ from zoo_bridge._compat import JaxprEqn
 from zoo_bridge.tuning.lanes import Order, StoredArray, order_of, shape_of
 
 
+def bind(equation: JaxprEqn, operands: Sequence[Array], **changes: object) -> list[Array]:
+    """The results of a traced operation for these operands, with some parameters changed."""
+    primitive = equation.primitive
+    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params | changes))
+    return results if primitive.multiple_results else [results]
+
+
 class Operation(NamedTuple):
     equation: JaxprEqn
     operands: Sequence[StoredArray]
@@ -32,12 +39,9 @@ class Operation(NamedTuple):
         self, operands: Sequence[Array], order: Order | None, **changes: object
     ) -> list[StoredArray]:
         """JAX's own operation on stored operands, whose results then have that `order`."""
-        primitive = self.equation.primitive
-        results = primitive.bind(*operands, **primitive.get_bind_params(self.params | changes))
-        results = results if primitive.multiple_results else [results]
         return [
             StoredArray.of(result) if order is None else StoredArray(result, order)
-            for result in results
+            for result in bind(self.equation, operands, **changes)
         ]
 
     def unchanged(self) -> list[StoredArray]:

@@ -1,7 +1,9 @@
 """`jax.jit` with the compiler settings that suit small simulations."""
 
+import contextlib
+import gc
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -13,6 +15,18 @@ def tuning_wanted() -> bool:
     """Whether games run compiled on the CPU, JAX allows tuning, and the user has left it on."""
     plain = os.environ.get("ZOO_BRIDGE_TUNING") == "0" or jax.config.values["jax_disable_jit"]
     return not plain and not MISSING and jax.default_backend() == "cpu"
+
+
+@contextlib.contextmanager
+def without_collecting() -> Iterator[None]:
+    """A trace makes so many objects that Python would walk all of JAX and torch several times."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def tuned_jit(

@@ -14,8 +14,8 @@ from zoo_bridge.core.node import PyTree
 from zoo_bridge.tuning import axes, indexing, threefry
 from zoo_bridge.tuning.lanes import Order, StoredArray, order_of, shape_of
 from zoo_bridge.tuning.operation import Operation, Rule
-from zoo_bridge.tuning.options import tuning_wanted
-from zoo_bridge.tuning.survey import suits_lanes
+from zoo_bridge.tuning.options import tuning_wanted, without_collecting
+from zoo_bridge.tuning.survey import needed, suits_lanes
 
 T = TypeVar("T")
 
@@ -28,6 +28,7 @@ def vectorized(function: Callable[..., T], copies: int) -> Callable[..., T]:
     if not tuning_wanted():
         return function
 
+    @without_collecting()
     def call(*arguments: PyTree) -> T:
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
         leaves = jax.tree.leaves(arguments)
@@ -74,7 +75,7 @@ def _replayed(
     # Constants stay as they are: an axis of opponents' weights may be as long as that of copies.
     keep(jaxpr.constvars, [*map(StoredArray.of, traced.consts)])
     keep(jaxpr.invars, arguments)
-    for equation in jaxpr.eqns:
+    for equation in needed(jaxpr):
         op = Operation(equation, read(equation.invars), copies)
         with equation.ctx.manager:
             keep(equation.outvars, [result.in_lanes(copies) for result in _rule_for(op)(op)])

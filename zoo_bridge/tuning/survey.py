@@ -47,6 +47,17 @@ def live_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             yield from live_equations(inner)
 
 
+def needed(jaxpr: Jaxpr) -> list[JaxprEqn]:
+    """Its own operations that have an effect or lead to a result."""
+    read = set(map(id, jaxpr.outvars))
+    kept = []
+    for equation in reversed(jaxpr.eqns):
+        if equation.effects or not read.isdisjoint(map(id, equation.outvars)):
+            kept.append(equation)
+            read.update(map(id, equation.invars))
+    return kept[::-1]
+
+
 def size_of(variable: Var | Literal) -> int:
     return math.prod(shape_of(variable))
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from zoo_bridge.core.batching import select, when
+from zoo_bridge.core.batching import count_below, select, when
 from zoo_bridge.core.errors import OpponentError
 from zoo_bridge.core.node import HostOnly, Node, PyTree
 from zoo_bridge.core.spaces import placeholder
@@ -107,7 +107,7 @@ class PolicyStack(Node):
 
     def draw(self, bits: Array) -> Array:
         """The serial that 31 random bits choose from the mixture."""
-        return self.candidates[_rank(self.thresholds, bits, "right")]
+        return self.candidates[count_below(self.thresholds, bits + 1)]
 
     def initial_hidden_state(self, serial: Array, agents: int) -> dict[int, PyTree]:
         """For a side of so many agents, by the index of each group that has a hidden state."""
@@ -137,7 +137,7 @@ class PolicyStack(Node):
         return PolicyOutput(hidden, select(inputs.due & ~failed, actions, idle), failed)
 
     def _place(self, serial: Array) -> tuple[Array, Array]:
-        index = jnp.minimum(_rank(self.serials, serial, "left"), len(self.serials) - 1)
+        index = jnp.minimum(count_below(self.serials, serial), len(self.serials) - 1)
         group, slot = self.places[index]
         return jnp.where(self.serials[index] == serial, group, -1), slot
 
@@ -169,7 +169,3 @@ def _tables(
         "thresholds": np.round(cumulative / (cumulative[-1] or 1) * 2**31).astype(np.uint32),
     }
     return jax.device_put(tables)
-
-
-def _rank(ascending: Array, value: Array, side: str) -> Array:
-    return jnp.searchsorted(ascending, value, side=side, method="scan_unrolled")

@@ -24,7 +24,7 @@ class Seat(NamedTuple):
     sides: tuple[int, ...]  # the side that it plays in each rotation
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True)
 class Seating:
     """Who plays which side. Sides are indices into `teams`.
 

@@ -12,14 +12,16 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from zoo_bridge.core import Env, TimeStep, WrapperState
-from zoo_bridge.core.batching import any_copy, select, strongly_typed, when
+from zoo_bridge.core.batching import repeat, select, strongly_typed, when
 from zoo_bridge.core.env import State
 from zoo_bridge.core.node import PyTree, stored_as
 from zoo_bridge.core.sessions import bare_state
 from zoo_bridge.core.spaces import placeholder
+from zoo_bridge.core.wrapper import overrides
 from zoo_bridge.pools.teams import Role, agent_rows, unstacked
 from zoo_bridge.selfplay.opponents.groups import PolicyInput
 from zoo_bridge.selfplay.opponents.policy_stack import PolicyStack
@@ -74,6 +76,15 @@ class Episode(NamedTuple):
         return self._replace(fault=jnp.where(first, fault, self.fault).astype(jnp.int32))
 
 
+class _Opening(NamedTuple):
+    """An episode before the learner's first move."""
+
+    state: WrapperState
+    must_start: Array
+    keys: Array  # for its moves, for the episode that would replace it, and for that one's keys
+    turn: Array
+
+
 @dataclasses.dataclass(frozen=True)
 class GameLoop:
     """A game with a stack of policies at each seat. Its states are `(game's state, Episode)`."""
@@ -98,31 +109,43 @@ class GameLoop:
         )
         return WrapperState(inner, episode)
 
-    def play_opening(self, state: WrapperState, key: Array) -> WrapperState:
-        """Play up to the learner's first move. An episode that ends before it starts again."""
+    def play_opening(self, state: WrapperState, start_key: Array, key: Array) -> WrapperState:
+        """Play from the `start` with `start_key` up to the learner's first move.
 
-        def attempt(carry: tuple[WrapperState, Array, Array]) -> tuple[WrapperState, Array, Array]:
-            state, pending, key = carry
-            play_key, start_key, key = jax.random.split(key, 3)
-            (inner, episode), _ = self.play(state, None, pending, play_key)
+        An episode that ends before it starts again. Its opponents stay, or those that end games
+        early would be met too seldom.
+        """
+        lineup = {name: getattr(state.own, name) for name in ("copy", "rotation", "opponents")}
+
+        def begun(state: WrapperState, key: Array) -> tuple[Array, _Opening]:
+            opening = _Opening(state, jnp.bool(False), jax.random.split(key, 3), jnp.int32(0))
+            return ~self._learner_to_move(state.own), opening
+
+        def advance(pending: Array, now: _Opening) -> tuple[Array, _Opening]:
+            def start() -> tuple[Array, _Opening]:
+                previous = self.game.active_where(now.state.inner, now.must_start)
+                own = {name: getattr(now.state.own, name) for name in lineup}
+                inner, episode = self.start(previous, **own, key=now.keys[1])
+                episode = episode._replace(skipped=now.state.own.skipped)
+                return begun(WrapperState(inner, episode), now.keys[2])
+
+            pending, (state, _, keys, turn) = when(now.must_start, start, (pending, now))
+            running = pending & ~state.own.timestep.done
+            running, (inner, episode) = self._turn(state, None, running, keys[0], turn)
             over = pending & episode.timestep.done & (episode.fault == Fault.NONE)
             again = over & (episode.skipped.sum() < MAX_SKIPPED - 1)
-            state = WrapperState(inner, episode.with_fault(over & ~again, Fault.TOO_MANY_SKIPPED))
+            result = again & (jnp.arange(-1, 2) == jnp.sign(self.outcome(episode)))
+            episode = episode._replace(skipped=episode.skipped + result)
+            episode = episode.with_fault(over & ~again, Fault.TOO_MANY_SKIPPED)
+            return running | again, _Opening(WrapperState(inner, episode), again, keys, turn + 1)
 
-            def restart() -> WrapperState:
-                # The opponents stay, or those that end games early would be met too seldom.
-                previous = self.game.active_where(inner, again)
-                new = self.start(
-                    previous, episode.copy, episode.rotation, episode.opponents, start_key
-                )
-                result = jnp.sign(self.outcome(episode)).astype(jnp.int32) + 1
-                return new._replace(own=new.own._replace(skipped=episode.skipped.at[result].add(1)))
-
-            state = when(again, restart, state)
-            return state, again & ~self._learner_to_move(state.own), key
-
-        first = state, ~self._learner_to_move(state.own), key
-        return jax.lax.while_loop(lambda carry: any_copy(carry[1]), attempt, first)[0]
+        if overrides(self.game, "restart"):
+            return repeat(advance, *begun(state, key)).state
+        # The loop can make the first start too, which is then compiled only once.
+        inner, episode = jax.tree.map(jnp.zeros_like, state)
+        blank = WrapperState(inner, episode._replace(**lineup))
+        first = _Opening(blank, jnp.bool(True), jnp.stack([key, start_key, key]), jnp.int32(0))
+        return repeat(advance, jnp.bool(True), first).state
 
     def play(
         self, state: WrapperState, actions: Sequence[PyTree] | None, running: Array, key: Array
@@ -135,24 +158,33 @@ class GameLoop:
             The state, and the number of moves that were played.
         """
 
-        def advance(carry: tuple[WrapperState, Array, Array, Array]) -> PyTree:
-            before, running, played, turn = carry
-            inner, episode = self.move(before, actions, running, jax.random.fold_in(key, turn))
-            goes_on = ~(episode.timestep.done | self._learner_to_move(episode))
-            episode = episode.with_fault(goes_on & (turn >= self.max_moves), Fault.TOO_MANY_MOVES)
-            after = select(running, WrapperState(inner, episode), before)
-            still_running = running & goes_on & (episode.fault == Fault.NONE)
-            return after, still_running, played + running, turn + 1
+        def advance(running: Array, carry: tuple[WrapperState, Array]) -> PyTree:
+            state, played = carry
+            goes_on, state = self._turn(state, actions, running, key, played)
+            return goes_on, (state, played + running)
 
         # An episode that began before a kind of policy joined has no hidden state for that kind.
         pairs = zip(
             self._initial_hidden_states(state.own.opponents), state.own.hidden_states, strict=True
         )
         episode = state.own._replace(hidden_states=tuple({**new, **old} for new, old in pairs))
-        zero = jnp.int32(0)
-        first = WrapperState(state.inner, episode), running & ~episode.timestep.done, zero, zero
-        state, _, played, _ = jax.lax.while_loop(lambda carry: any_copy(carry[1]), advance, first)
-        return state, played
+        first = WrapperState(state.inner, episode), jnp.int32(0)
+        return repeat(advance, running & ~episode.timestep.done, first)
+
+    def _turn(
+        self,
+        before: WrapperState,
+        actions: Sequence[PyTree] | None,
+        running: Array,
+        key: Array,
+        turn: Array,
+    ) -> tuple[Array, WrapperState]:
+        """Move where `running`. Returns whether a policy is to move next, and the state."""
+        inner, episode = self.move(before, actions, running, jax.random.fold_in(key, turn))
+        goes_on = ~(episode.timestep.done | self._learner_to_move(episode))
+        episode = episode.with_fault(goes_on & (turn >= self.max_moves), Fault.TOO_MANY_MOVES)
+        after = select(running, WrapperState(inner, episode), before)
+        return running & goes_on & (episode.fault == Fault.NONE), after
 
     def move(
         self, state: WrapperState, actions: Sequence[PyTree] | None, running: Array, key: Array
@@ -172,8 +204,10 @@ class GameLoop:
         hidden_states, fault, bare = [], episode.fault, bare_state(self.game, state.inner)
         for index, (stack, seat) in enumerate(zip(self.stacks, seating.seats, strict=True)):
             due = self.rows(episode.timestep.to_move, seat.sides, episode) & running
-            if seating.learner_sides:
-                due &= jnp.array(seat.sides)[episode.rotation] != self.learner_side(episode)
+            # With a pool for each side, the seat at the learner's side stays empty.
+            for rotation, side in enumerate(seating.learner_sides):
+                if seat.sides[rotation] == side:
+                    due &= episode.rotation != rotation
             observation, mask = self.observed(stack.role, seat.sides, episode)
             own_keys = keys[1 + sum(sizes[:index]) :][: sizes[index]]
             states = jax.tree.map(functools.partial(_repeated, sizes[index]), bare)
@@ -182,7 +216,7 @@ class GameLoop:
             output = stack.act(episode.opponents[index], episode.hidden_states[index], inputs)
             submit(seat.sides, [*unstacked(seating.members[seat.sides[0]], output.action).values()])
             hidden_states.append(output.hidden_state)
-            fault = when(output.failed, functools.partial(_blame, index, observation), fault)
+            fault = _blame(index, observation, output.failed, fault)
         if actions is not None:
             submit(seating.learner_sides, actions)
 
@@ -202,7 +236,7 @@ class GameLoop:
         return WrapperState(inner, episode)
 
     def learner_side(self, episode: Episode) -> Array:
-        return jnp.array(self.seating.learner_sides, jnp.int32)[episode.rotation]
+        return _choose([*map(jnp.int32, self.seating.learner_sides)], episode.rotation)
 
     def outcome(self, episode: Episode) -> Array:
         """The learner's result so far, from -1 to 1."""
@@ -215,7 +249,9 @@ class GameLoop:
     def rows(self, by_agent: PyTree, sides: Sequence[int], episode: Episode) -> PyTree:
         """Of arrays over all agents, the rows of the side `sides[episode.rotation]`."""
         rows = {side: agent_rows(self.game, self.seating.members[side]) for side in sides}
-        parts = {side: jax.tree.map(lambda x, at=at: x[at], by_agent) for side, at in rows.items()}
+        parts = {
+            side: jax.tree.map(functools.partial(_take, at), by_agent) for side, at in rows.items()
+        }
         return _choose([parts[side] for side in sides], episode.rotation)
 
     def observed(
@@ -236,6 +272,13 @@ class GameLoop:
         return tuple(map(PolicyStack.initial_hidden_state, self.stacks, opponents, sizes))
 
 
+def _take(rows: np.ndarray, leaf: Array) -> Array:
+    """`leaf[rows]`, as a slice where that will do, which is far less to trace and to compile."""
+    if (np.diff(rows) == 1).all():
+        return jax.lax.slice_in_dim(leaf, int(rows[0]), int(rows[-1]) + 1)
+    return leaf[rows]
+
+
 def _repeated(count: int, leaf: Array) -> Array:
     return jnp.broadcast_to(leaf, (count, *leaf.shape))
 
@@ -247,10 +290,12 @@ def _choose(options: Sequence[PyTree], index: Array) -> PyTree:
     return chosen
 
 
-def _blame(seat: int, observation: PyTree) -> Array:
-    """A policy that was shown NaN is not at fault."""
-    fault = jnp.where(all_finite(observation), Fault.POLICY_FAILED + seat, Fault.BAD_OBSERVATION)
-    return fault.astype(jnp.int32)
+def _blame(seat: int, observation: PyTree, failed: Array, otherwise: Array) -> Array:
+    """The fault where the seat's policy `failed`. One that was shown NaN is not to blame."""
+    own, shown = np.int32(Fault.POLICY_FAILED + seat), np.int32(Fault.BAD_OBSERVATION)
+    if not any(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in jax.tree.leaves(observation)):
+        return jnp.where(failed, own, otherwise)
+    return when(failed, lambda: jnp.where(all_finite(observation), own, shown), otherwise)
 
 
 def _in_dtype_of(value: Array, model: Array) -> Array:

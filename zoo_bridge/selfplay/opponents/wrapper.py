@@ -1,5 +1,6 @@
 """`OpponentWrapper`: a game in which populations play all sides but the learner's."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
@@ -213,6 +214,13 @@ class OpponentWrapper(StatefulWrapper):
             f"move as {self.sides[side]}. Give the learner another seat with learner=."
         )
 
+    def _without_pools(self) -> Self:
+        return self.replace(
+            populations=(),
+            _seating=dataclasses.replace(self._seating, pools=()),
+            _pools=tuple(pool.replace(pool=None) for pool in self._pools),
+        )
+
     @property
     def _stacks(self) -> list[PolicyStack]:
         """The policies of each seat."""
@@ -234,7 +242,7 @@ class OpponentWrapper(StatefulWrapper):
         chosen = jnp.where(pinned == UNPINNED, drawn, pinned)
         state = loop.start(previous, copy, chosen[0], chosen[1:], start_key)
         if self.env.turn_based:
-            state = loop.play_opening(state, opening_key)
+            state = loop.play_opening(state, start_key, opening_key)
         # What the learner earned before its first move is paid with that move.
         nothing = jax.tree.map(jnp.zeros_like, state.own.unpaid_rewards)
         return self._kept(*state), self._learner_timestep(state.own, nothing, jnp.bool(False))
