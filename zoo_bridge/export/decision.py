@@ -56,7 +56,7 @@ class Decision:
         self.inputs = _ports("observation", map(self.game.observation_space, agents))
         self.outputs = _ports("action", map(self.game.action_space, agents))
         if split.blank.action_mask.keys() & agents:
-            masks = (split.blank.action_mask.get(agent) for agent in agents)
+            masks = (split.blank.action_mask.get(agent, False) for agent in agents)
             self.inputs[MASK] = Port(np.dtype(bool), tuple((np.size(mask),) for mask in masks))
         self._masked = split.blank.action_mask.keys()
         self._inspect_policy(split)
@@ -88,7 +88,7 @@ class Decision:
         observed = [self._observe(index, inputs, hidden) for index in range(len(self.agents))]
         seen, mask = of_the_agent([one[1:] for one in observed])
         memory = select(hidden["started"], hidden["memory"], self._policy.initial_memory())
-        odds = self._policy.probabilities(memory, seen, mask) if self._has_odds else None
+        odds: PyTree = self._policy.probabilities(memory, seen, mask) if self._has_odds else None
         memory, action = self._policy_step(memory, seen, mask, odds)
         results = []
         for agent, (state, *_) in zip(self.agents, observed, strict=True):
@@ -114,7 +114,7 @@ class Decision:
         return state, seen, mask
 
     def _policy_step(
-        self, memory: PyTree, seen: PyTree, mask: Array | None, odds: Array | None
+        self, memory: PyTree, seen: PyTree, mask: Array | None, odds: PyTree
     ) -> tuple[PyTree, PyTree]:
         memory, action = self._greedy.step(memory, seen, mask, jax.random.key(0))
         if self._samples:
@@ -130,7 +130,7 @@ class Decision:
 
         def own_choices(choice: Array) -> Array:
             action = decode_action(
-                self._actions, jnp.minimum(choice, np.int32([*map(len, parts)]) - 1)
+                self._actions, jnp.minimum(choice, np.array([*map(len, parts)], np.int32) - 1)
             )
             own = _named("", space, agent.act(state, action)).values()
             lows = (bounds(leaf)[0] for _, leaf in space_leaves(space))
@@ -149,7 +149,7 @@ class Decision:
         """Find out how to get its most likely action, and whether it has probabilities."""
         policy, first, key = self._policy, self.agents[0], jax.random.key(0)
         own = split.blank.observation[first.name], split.blank.action_mask.get(first.name)
-        view = jax.eval_shape(lambda: first.observe(np.False_, first.blank_history, *own)[1:])
+        view = jax.eval_shape(lambda: first.observe(jnp.bool(False), first.blank_history, *own)[1:])
         arguments = (policy.initial_memory(), *view)
         self._greedy, self._has_odds = policy, False
         with contextlib.suppress(UnsupportedError):

@@ -34,7 +34,7 @@ Value = Any  # a `Tensor`, or an array that is known while exporting
 
 def held_as(dtype: DTypeLike) -> np.dtype:
     """The dtype in which the graph holds such values."""
-    return np.dtype(np.float32 if jnp.issubdtype(dtype, jnp.floating) else np.int64)
+    return np.dtype(np.float32 if jnp.issubdtype(np.dtype(dtype), jnp.floating) else np.int64)
 
 
 class Graph:

@@ -49,7 +49,7 @@ def _run(graph: Graph, called: Jaxpr | ClosedJaxpr, arguments: Sequence[Value]) 
 
     def read(variable: Any) -> Value:
         if isinstance(variable, Literal):
-            return np.asarray(variable.val, variable.aval.dtype)
+            return np.asarray(variable.val, variable.aval.dtype)  # type: ignore[attr-defined]
         return values[variable]
 
     for equation in jaxpr.eqns:
@@ -151,9 +151,13 @@ def _reshape(graph: Graph, params: Params, out: Any, x: Tensor) -> Value:
     return graph.reshape(x, out.shape)
 
 
+def _transpose(graph: Graph, params: Params, out: Any, x: Tensor) -> Value:
+    return graph.transpose(x, params["permutation"])
+
+
 def _broadcast(graph: Graph, params: Params, out: Any, x: Tensor) -> Value:
     kept = dict(zip(params["broadcast_dimensions"], x.shape, strict=True))
-    x = graph.transpose(x, np.argsort(list(kept)))
+    x = graph.transpose(x, np.argsort(list(kept)).tolist())
     x = graph.reshape(x, [kept.get(axis, 1) for axis in range(out.ndim)])
     return x if x.shape == out.shape else graph.node("Expand", x, [1, *out.shape])
 
@@ -204,8 +208,8 @@ def _places(
     every = jnp.arange(math.prod(shape), dtype=jnp.int32).reshape(shape)
     from_zero = lax.gather(every, jnp.zeros(indices.shape, jnp.int32), numbers, tuple(sizes))
     axes, indices = numbers.start_index_map, indices.astype(jnp.int32)
-    starts = jnp.clip(indices, 0, np.int32([shape[axis] - sizes[axis] for axis in axes]))
-    strides = np.int32([math.prod(shape[axis + 1 :]) for axis in axes])
+    starts = jnp.clip(indices, 0, np.array([shape[axis] - sizes[axis] for axis in axes], np.int32))
+    strides = np.array([math.prod(shape[axis + 1 :]) for axis in axes], np.int32)
     offsets, inside = (
         jnp.expand_dims(one, numbers.offset_dims)
         for one in ((starts * strides).sum(axis=-1), (starts == indices).all(axis=-1))
@@ -312,7 +316,7 @@ def _convolve(graph: Graph, params: Params, out: Any, x: Value, kernel: Value) -
     )
     shape = tuple(out.shape[axis] for axis in out_order)
     result = Tensor(graph.node("Reshape", maps, [-1, *shape]), shape, out.dtype)
-    return graph.transpose(result, np.argsort(out_order))
+    return graph.transpose(result, np.argsort(out_order).tolist())
 
 
 def _each(rule: Callable[..., Value], **kinds: object) -> dict[str, Callable[..., Value]]:
@@ -353,7 +357,7 @@ _RULES: dict[str, Callable[..., Value]] = {
     "sort": _sort,
     "squeeze": _reshape,
     "top_k": _top_k,
-    "transpose": lambda graph, params, out, x: graph.transpose(x, params["permutation"]),
+    "transpose": _transpose,
 }
 
 

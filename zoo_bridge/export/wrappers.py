@@ -223,8 +223,8 @@ class WrappedAgent:
 
         @jax.jit
         def turn(inputs: PyTree) -> tuple[PyTree, list[Array]]:
-            past, unknown, (started, action, own) = inputs
-            state, *seen = self._observe(started, past, *own, unknown)
+            past, unknown, (started, action, (observation, mask)) = inputs
+            state, *seen = self._observe(started, past, observation, mask, unknown)
             played = self._play(state, action, unknown).last_actions[self.name]
             return (seen, played), jax.tree.leaves((state, action))
 

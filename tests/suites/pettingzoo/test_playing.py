@@ -5,6 +5,7 @@ import functools
 import gc
 import multiprocessing
 import pickle
+import signal
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -295,6 +296,27 @@ def test_sides_are_taken_only_where_they_are_plain(pay, players, teams):
     else:
         with pytest.raises(InvalidArgumentError, match="teams="):
             evaluate(game, RandomPolicy(), RandomPolicy())
+
+
+def test_games_that_differ_only_in_a_function_are_told_apart():
+    pays = [lambda a, b: [a, -a], lambda a, b: [a, -a], lambda a, b: [b, -b]]
+    first, same, other = (zb.to_parallel(zb.wrap(functools.partial(Bet, pay))) for pay in pays)
+    first.reset()
+    same.set_state(first.get_state(), trust=True)
+    with pytest.raises(IncompatibleError, match="computes something else"):
+        other.set_state(first.get_state(), trust=True)
+
+
+def test_a_game_may_itself_run_in_jax():
+    game = zb.wrap(lambda: zb.to_aec("zoo/kuhn_poker"))
+    assert set(np.abs(evaluate(game, RandomPolicy(), RandomPolicy(), 8).returns)) <= {1, 2}
+
+
+def test_ctrl_c_inside_the_game_stops_the_call(venv, monkeypatch):
+    venv.reset(seed=0)
+    monkeypatch.setattr(MADE[1], "step", lambda action: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        venv.step(np.ones(4, int))
 
 
 def test_an_instance_is_copied_with_its_changes_and_left_alone():

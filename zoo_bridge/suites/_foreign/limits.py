@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from numbers import Real
 from typing import Any, TypeVar
 
 import jax
@@ -52,9 +51,9 @@ def time_limit(steps: float | None, extra: int = 0) -> int | None:
 
 def declared_limit(game: object) -> float | None:
     """The least step limit among the attributes of `game` that have one of the usual names."""
-    values = (getattr(game, name, None) for name in LIMIT_NAMES)
+    values: list[Any] = [getattr(game, name, None) for name in LIMIT_NAMES]
     limits = [np.asarray(one).item() for one in values if is_number(one) and np.ndim(one) == 0]
-    return min((one for one in limits if isinstance(one, Real) and one > 0), default=None)
+    return min((one for one in limits if one > 0), default=None)
 
 
 def states_truncation(info: Mapping[str, PyTree]) -> bool:
@@ -171,8 +170,8 @@ def terminates_on_count(env: Env, counters: tuple[int, ...]) -> bool:
         return ~done[0] & done.any() & terminated[done.argmax()]
 
     # Compiled ahead of time, so that the result is a number also while the caller is traced.
-    compiled = jax.jit(lambda: probe(any_key())).lower().compile(known_options(QUICK_COMPILE))
-    return bool(compiled())
+    compiled = jax.jit(lambda: probe(any_key()), compiler_options=known_options(QUICK_COMPILE))
+    return bool(compiled.lower().compile()())
 
 
 def rewound(state: State, stepped: State, counters: tuple[int, ...], limit: float) -> State:

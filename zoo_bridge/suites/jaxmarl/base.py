@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import gymnasium
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxmarl.environments import MultiAgentEnv
 
@@ -316,7 +317,7 @@ def _in_32_bits() -> Iterator[None]:
 
 
 def _is_continuous(space: gymnasium.Space) -> bool:
-    return isinstance(space, gymnasium.spaces.Box) and space.dtype.kind == "f"
+    return isinstance(space, gymnasium.spaces.Box) and np.dtype(space.dtype).kind == "f"
 
 
 def _cast(space: gymnasium.Space, value: PyTree) -> PyTree:

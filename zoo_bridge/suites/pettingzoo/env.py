@@ -74,7 +74,8 @@ class PettingZooEnv(Env):
             self.settings = _settings(first)
             self.turn_based = isinstance(first, AECEnv) and not probing.moves_at_once(first)
             needs_sides = given is None and len(self.agents) > 1
-            found = probing.explore(driver_of(first, self.turn_based), needs_sides)
+            driver = driver_of(first, self.turn_based)
+            found, sample = probing.explore(driver, needs_sides), probing.sample_of_play(driver)
             layout = self._layout(first, found)
             rendering = _rendering_factory(factory, first)
         self._one_mover, self._truncated_after = self.turn_based, found.truncated_after
@@ -82,7 +83,7 @@ class PettingZooEnv(Env):
         if needs_sides:
             self.teams = probing.plain_sides(found, self.agents) or UnknownTeams(self.teams)
         # Compiled into the reset, so that whatever hashes a game's program tells games apart.
-        self._identity_code = derived_seed(self.settings, _own_code(first))
+        self._identity_code = derived_seed(self.settings, _own_code(first), sample)
         self._host = Host(Blueprint(self.name, factory, rendering, layout, workers))
         if workers > 1:
             _require_portable(factory)

@@ -197,7 +197,7 @@ class Instance:
                     (truncated if cut_off else terminated)[index] = True
             self._write_view(seat, position, acting)
             for field, key in layout.infos.items():
-                value = (position.infos.get(agent) or {}).get(key)
+                value: Any = (position.infos.get(agent) or {}).get(key)
                 fits = is_numeric(value) and np.shape(value) == fields[field].shape[1:]
                 if fits or not was_out:
                     fields[field][index] = value if fits else 0
@@ -333,7 +333,8 @@ class _Pickler(cloudpickle.Pickler):
         if not self.rebuilds:
             return object.__new__, (type(value),), vars(value), None, None, _set_attributes
         kept = {name: one for name, one in vars(value).items() if _can_pickle(one)}
-        build = functools.partial(type(value), *value._ezpickle_args, **value._ezpickle_kwargs)
+        kind: Factory = value.__class__
+        build = functools.partial(kind, *value._ezpickle_args, **value._ezpickle_kwargs)
         return build, (), kept, None, None, _set_attributes
 
 

@@ -2,11 +2,13 @@
 
 import copy
 import dataclasses
+import hashlib
 import itertools
 import pickle
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Dict
@@ -20,6 +22,7 @@ _STEPS, _EPISODES = 500, 2
 # To tell the sides. It goes on longer while no reward has come, as in random games of chess.
 _EPISODES_FOR_SIDES, _MOST_STEPS, _MOST_EPISODES = 16, 5000, 64
 _TURNS = 200  # to tell whether they are really simultaneous
+_SAMPLE = 50  # the steps by which games are told apart
 
 
 @dataclasses.dataclass
@@ -76,7 +79,7 @@ def explore(driver: Turns | Rounds, needs_sides: bool) -> Findings:
             found.state = _state_of(driver.env)
             continue
         found.rewards.append(np.array([_reward(position, agent) for agent in agents]))
-        rewarded = rewarded or found.rewards[-1].any()
+        rewarded = rewarded or bool(found.rewards[-1].any())
         if not position.live:
             found.returns.append(np.sum(found.rewards[-step:], axis=0))
             if any(position.truncations.values()) and not any(position.terminations.values()):
@@ -87,6 +90,22 @@ def explore(driver: Turns | Rounds, needs_sides: bool) -> Findings:
         if len(found.rewards) >= limits[0] or len(found.returns) >= limits[1]:
             break
     return found
+
+
+def sample_of_play(driver: Turns | Rounds) -> str:
+    """A hash of what the game shows and pays in a few steps; empty if a seed does not repeat it."""
+
+    def sample() -> str:
+        digest = hashlib.sha256()
+        for _, position in itertools.islice(_random_play(driver), _SAMPLE):
+            for agent in driver.env.possible_agents:
+                seen = position.observations.get(agent), position.rewards.get(agent, 0)
+                with np.errstate(over="ignore"):  # coarse, since machines may round otherwise
+                    digest.update(np.float16(np.hstack([*map(np.ravel, jax.tree.leaves(seen))])))
+        return digest.hexdigest()
+
+    first = sample()
+    return first if sample() == first else ""
 
 
 def plain_sides(found: Findings, agents: Sequence[str]) -> dict[str, tuple[str, ...]] | None:

@@ -273,5 +273,5 @@ class Host:
                     session.failed, session.error = True, error
                 records[active] = self._failure
                 failed[active] = number if session is None else session.number
-        arrays = tickets, failed, {name: records[name] for name in records.dtype.names}
+        arrays = tickets, failed, {name: records[name] for name in records.dtype.names or ()}
         return jax.tree.map(lambda array: array.reshape(batch + array.shape[1:]), arrays)
