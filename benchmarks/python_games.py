@@ -8,7 +8,7 @@ import argparse
 import numpy as np
 import torch
 from mpe2.simple_spread.simple_spread import parallel_env
-from pettingzoo.classic.connect_four.connect_four import raw_env
+from pettingzoo.classic.connect_four.connect_four import env, raw_env
 from stable_baselines3 import PPO
 
 import zoo_bridge as zb
@@ -41,6 +41,24 @@ def bare_connect_four():
     return play
 
 
+def usual_loop():
+    """PettingZoo's own example, on the game in its default wrappers."""
+    game = env()
+
+    def play():
+        moves = 0
+        for _ in range(20):
+            game.reset()
+            for agent in game.agent_iter():
+                seen, _, terminated, truncated, _ = game.last()
+                over = terminated or truncated
+                game.step(None if over else game.action_space(agent).sample(seen["action_mask"]))
+                moves += not over
+        return moves // 2
+
+    return play
+
+
 def against_networks(game, models):
     pool = Population(game)
     for index, model in enumerate(models):
@@ -61,9 +79,18 @@ def connect_four():
     game = zb.wrap(raw_env)
     models = untrained_models(game, 16)
     return {
-        "Connect Four against 16 networks": lambda: against_networks(game, models),
-        "the bare game with random moves": bare_connect_four,
+        "Connect Four's `raw_env` against 16 networks": lambda: against_networks(game, models),
+        "that game with random moves that are drawn ahead": bare_connect_four,
         "PettingZoo with `model.predict`": lambda: in_pettingzoo(models),
+    }
+
+
+def wrapped_connect_four():
+    game = zb.wrap(env)
+    models = untrained_models(game, 16)
+    return {
+        "Connect Four's `env` against 16 networks": lambda: against_networks(game, models),
+        "PettingZoo's usual loop with random moves": usual_loop,
     }
 
 
@@ -92,7 +119,12 @@ def crowded():
     }
 
 
-RACES = {"connect_four": connect_four, "simple_spread": simple_spread, "workers": crowded}
+RACES = {
+    "raw_connect_four": connect_four,
+    "connect_four": wrapped_connect_four,
+    "simple_spread": simple_spread,
+    "workers": crowded,
+}
 
 
 def rows_of(contenders, rounds):

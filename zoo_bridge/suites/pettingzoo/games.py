@@ -6,7 +6,7 @@ import functools
 import io
 import operator
 import pickle
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -121,7 +121,7 @@ class Seat(NamedTuple):
         mask = holder.get(MASK) if self.mask and holder else None
         if isinstance(mask, tuple):  # as `MultiDiscrete.sample` takes it
             return np.concatenate([np.ravel(part) for part in mask])
-        return None if mask is None else np.ravel(mask)
+        return None if mask is None else np.asarray(mask).ravel()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -155,55 +155,55 @@ class Instance:
     def __init__(self, layout: Layout, driver: Turns | Rounds, record: np.ndarray) -> None:
         self.driver, self.record, self._layout = driver, record, layout
         self._fields = {name: record[name] for name in layout.record.names or ()}
+        self.bytes = bytes_of(record)
         self.live: list[Hashable] = []
+        self.out: set[Hashable] = set()
 
     def reset(self, seed: int) -> None:
-        self.record[...], self.live = 0, []
+        self.bytes[:], self.live, self.out = 0, [], set()
         self._write(self.driver.reset(seed))
 
-    def step(self, actions: Sequence[Any], row: int) -> None:
-        """`actions` has a batch for each agent."""
-        self._fields["reward"][:] = 0
-        if self.live:
-            pairs = zip(self._layout.seats, actions, self._fields["acting"].tolist(), strict=True)
-            moves = {
-                seat.agent: _member(seat.action_space, batch, row)
-                for seat, batch, acting in pairs
-                if acting
-            }
-            self._write(self.driver.step(moves))
+    def step(self, actions: Sequence[Any]) -> None:
+        """`actions` has one for each agent, acting or not."""
+        if not self.live:
+            self._fields["reward"][:] = 0
+            return
+        moves = zip(self._layout.seats, actions, self._fields["acting"].tolist(), strict=True)
+        self._write(self.driver.step({seat.agent: move for seat, move, acts in moves if acts}))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Instance, (self._layout, self.driver, self.record), {"live": self.live}
+        agents = {"live": self.live, "out": self.out}
+        return Instance, (self._layout, self.driver, self.record), agents
 
     def _write(self, position: Position) -> None:
         layout, fields = self._layout, self._fields
-        terminated, truncated = fields["terminated"], fields["truncated"]
         for index, seat in enumerate(layout.seats):
-            agent, was_out = seat.agent, terminated[index] or truncated[index]
+            agent = seat.agent
             fields["reward"][index] = position.rewards.get(agent, 0)
             fields["acting"][index] = acting = agent in position.acting
-            if was_out and acting:
-                raise incompatible(
-                    f"{agent!r} acts again after it was done. Keep an agent that will return "
-                    "in the game, without a termination or truncation."
-                )
-            if not was_out and agent not in position.live:
-                cut_off = position.truncations.get(agent) and not position.terminations.get(agent)
-                has_yet_to_join = position.live and not (
-                    agent in self.live or cut_off or position.terminations.get(agent)
-                )
-                if not has_yet_to_join:
-                    (truncated if cut_off else terminated)[index] = True
             self._write_view(seat, position, acting)
             for field, key in layout.infos.items():
                 value: Any = (position.infos.get(agent) or {}).get(key)
                 fits = is_numeric(value) and np.shape(value) == fields[field].shape[1:]
-                if fits or not was_out:
+                if fits or agent not in self.out:
                     fields[field][index] = value if fits else 0
+            if agent not in self.out and agent not in position.live:
+                self._write_end(index, agent, position)
+            elif agent in self.out and acting:
+                raise incompatible(
+                    f"{agent!r} acts again after it was done. Keep an agent that will return "
+                    "in the game, without a termination or truncation."
+                )
         self.live = position.live
         if layout.state:
             self._write_arrays(layout.state, self.driver.env.state(), "state()")
+
+    def _write_end(self, index: int, agent: Hashable, position: Position) -> None:
+        """For an agent that is not live: it has just left, or has yet to join."""
+        ended, cut_off = position.terminations.get(agent), position.truncations.get(agent)
+        if ended or cut_off or agent in self.live or not position.live:
+            self._fields["truncated" if cut_off and not ended else "terminated"][index] = True
+            self.out.add(agent)
 
     def _write_view(self, seat: Seat, position: Position, acting: bool) -> None:
         observation = position.observations.get(seat.agent)
@@ -218,7 +218,7 @@ class Instance:
                     f"The action mask of {seat.agent!r} has {mask.size} entries, and its action "
                     f"space {seat.action_space} needs {target.size}."
                 )
-            target[:] = True if mask is None else mask
+            target[...] = True if mask is None else mask
         elif seat.mask_in_info and MASK in (position.infos.get(seat.agent) or ()):
             raise incompatible(
                 f"{seat.agent!r} gets an action mask now, and got none when the game was wrapped. "
@@ -251,26 +251,21 @@ class Shard:
         self._instances: dict[int, Instance] = {}
 
     def reset(self, rows: list[int], seeds: np.ndarray) -> np.ndarray:
-        records = np.empty(len(rows), self._layout.record)
-        for index, row in enumerate(rows):
-            with self._naming(row):
-                if row not in self._instances:
-                    self._instances[row] = self._new_instance()
-                self._instances[row].reset(int(seeds[index]))
-            records[index] = self._instances[row].record
-        return records
+        def reset(index: int, row: int) -> None:
+            if row not in self._instances:
+                self._instances[row] = self._new_instance()
+            self._instances[row].reset(int(seeds[index]))
+
+        return self._records_after(reset, rows)
 
     def step(self, rows: list[int], actions: Sequence[Any]) -> np.ndarray:
-        records = np.empty(len(rows), self._layout.record)
-        for index, row in enumerate(rows):
-            with self._naming(row):
-                self._instances[row].step(actions, index)
-            records[index] = self._instances[row].record
-        return records
+        """`actions` has a batch for each agent."""
+        spaces = (seat.action_space for seat in self._layout.seats)
+        moves = list(zip(*map(_members, spaces, actions), strict=True))
+        return self._records_after(lambda index, row: self._instances[row].step(moves[index]), rows)
 
     def render(self, row: int) -> Any:
-        with self._naming(row):
-            return self._instances[row].driver.env.render()
+        return self._instances[row].driver.env.render()
 
     def pickles(self) -> dict[int, bytes]:
         return {row: pickled(instance) for row, instance in self._instances.items()}
@@ -292,22 +287,29 @@ class Shard:
             raise incompatible("The function gives the same game each time. Let it make a new one.")
         return Instance(self._layout, driver_of(env, self._layout.turn_based), self._layout.blank())
 
-    @contextlib.contextmanager
-    def _naming(self, row: int) -> Iterator[None]:
+    def _records_after(self, play: Callable[[int, int], None], rows: list[int]) -> np.ndarray:
+        """The bytes of each row's record. NumPy copies those many times faster than fields."""
         try:
-            yield
+            for index, row in enumerate(rows):
+                play(index, row)
         except Exception as error:
             error.add_note(f"This happened in sub-environment {row} of {self._name}.")
             raise
+        return np.array([self._instances[row].bytes for row in rows])
 
 
-def _member(space: Any, batch: Any, row: int) -> Any:
-    """One row of a batch of actions, as `space.sample()` would give it."""
+def _members(space: Any, batch: Any) -> list[Any]:
+    """Each row of a batch of actions, as `space.sample()` would give it."""
     if isinstance(space, Dict):
-        return {key: _member(part, batch[key], row) for key, part in space.spaces.items()}
+        parts = (_members(part, batch[key]) for key, part in space.spaces.items())
+        return [dict(zip(space.spaces, row, strict=True)) for row in zip(*parts, strict=True)]
     if isinstance(space, Tuple):
-        return tuple(_member(part, batch[index], row) for index, part in enumerate(space.spaces))
-    return batch[row].astype(space.dtype)
+        return list(zip(*map(_members, space.spaces, batch), strict=True))
+    return list(batch.astype(space.dtype))
+
+
+def bytes_of(record: np.ndarray) -> np.ndarray:
+    return record.reshape(1).view(np.uint8)
 
 
 def is_numeric(value: object) -> bool:

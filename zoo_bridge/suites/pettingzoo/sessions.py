@@ -22,7 +22,7 @@ import numpy as np
 from zoo_bridge.core.errors import ResetNeededError, StorageError, UnsupportedError
 from zoo_bridge.core.node import PyTree, stored_as
 from zoo_bridge.core.sessions import Session
-from zoo_bridge.suites.pettingzoo.games import Factory, Layout, Shard
+from zoo_bridge.suites.pettingzoo.games import Factory, Layout, Shard, bytes_of
 from zoo_bridge.suites.pettingzoo.workers import Worker
 
 
@@ -151,7 +151,7 @@ class PythonSession(Session):
             shard: (rows[own].tolist(), jax.tree.map(lambda leaf, own=own: leaf[own], inputs))
             for shard, own in parts.items()
         }
-        records = np.empty(len(rows), self._blueprint.layout.record)
+        records = np.empty((len(rows), self._blueprint.layout.record.itemsize), np.uint8)
         for own, result in zip(parts.values(), self._call(method, calls), strict=True):
             records[own] = result
         return tickets, records
@@ -207,10 +207,9 @@ class Host:
         self.sessions: weakref.WeakValueDictionary[int, PythonSession]
         self.sessions = weakref.WeakValueDictionary()
         self.starting: PythonSession | None = None
-        self._blank = blueprint.layout.blank()
-        self._failure = self._blank.copy()
-        self._failure["truncated"], self._failure["acting"] = True, False
-        self._failure["reward"] = np.nan
+        failure = blueprint.layout.blank()
+        failure["truncated"], failure["acting"], failure["reward"] = True, False, np.nan
+        self._blank, self._failure = bytes_of(blueprint.layout.blank()), bytes_of(failure)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Host, (self.blueprint,)
@@ -252,7 +251,7 @@ class Host:
         """The next tickets, the number of the session if it has failed, and the records' fields."""
         batch = np.shape(tickets)[:-1]
         tickets = np.array(tickets).reshape(-1, 3)
-        records = np.full(len(tickets), self._blank)
+        records = np.tile(self._blank, (len(tickets), 1))
         failed, active = np.zeros((len(tickets), 1), np.int32), tickets[:, 0] != 0
 
         def own_rows(leaf: jax.Array) -> np.ndarray:
@@ -273,5 +272,6 @@ class Host:
                     session.failed, session.error = True, error
                 records[active] = self._failure
                 failed[active] = number if session is None else session.number
+        records = records.view(self.blueprint.layout.record)[:, 0]
         arrays = tickets, failed, {name: records[name] for name in records.dtype.names or ()}
         return jax.tree.map(lambda array: array.reshape(batch + array.shape[1:]), arrays)
