@@ -30,16 +30,27 @@ def smax(scenario, steps, goal, mava, jaxmarl):
     return Row(game, steps, f"{goal}% won", f"Mava {mava}; JaxMARL {jaxmarl}")
 
 
+OTHER_LAYOUTS = {
+    "asymm_advantages": "490",
+    "coord_ring": "287",
+    "forced_coord": "192",
+    "counter_circuit": "146",
+}
 ROWS = {
     "simple_spread": Row("jaxmarl/MPE_simple_spread_v3", 2e6, "-10.5"),
     "cramped_room": Row("jaxmarl/overcooked --set layout=cramped_room", 2e6, "230"),
+    **{
+        layout: Row(f"jaxmarl/overcooked --set layout={layout}", 5e6, goal)
+        for layout, goal in OTHER_LAYOUTS.items()
+    },
     "2s3z": smax("2s3z", 1e6, 98, "89 / 94", "90 / 100"),
     "3s5z": smax("3s5z", 1e7, 90, "100 / 97", "55 / 70"),
     "6h_vs_8z": smax("6h_vs_8z", 1e7, 90, "100 / 100", "95 / 20"),
     "3s_vs_5z": smax("3s_vs_5z", 1e7, 90, "98 / 93", "60 / 0"),
     "10m_vs_11m": smax("10m_vs_11m", 1e7, 60, "31 / 67", "28 / 40"),
     "breakout": Row("gymnax/Breakout-MinAtar", 1e7, "28", "Gymnax 28"),
-    "connect_four": Row("pgx/connect_four", 1e7, "0.8 and 0.5"),
+    "tic_tac_toe": Row("pgx/tic_tac_toe", 1e6, "0 lines lost"),
+    "connect_four": Row("pgx/connect_four", 1e7, "0.85 and 0.65"),
 }
 ONE_SEED_PAST = 600  # seconds
 SIMULATIONS = 100, 1000
@@ -62,6 +73,10 @@ def trained(name, seed, folder):
         from benchmarks.connect_four import scores_against_mcts
 
         return found | {"results": scores_against_mcts(out, SIMULATIONS)}
+    if name == "tic_tac_toe":
+        from benchmarks.tic_tac_toe import lines_lost
+
+        return found | {"results": lines_lost(out)[:1]}
     won = after["win_rate"]
     return found | {"results": [after["mean_return"] if won is None else 100 * won]}
 

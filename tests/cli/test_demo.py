@@ -10,13 +10,13 @@ from zoo_bridge.training import Run
 @pytest.mark.usefixtures("shell")
 def test_the_demo_reaches_its_scores(capsys, tmp_path):
     demo.main(["--out", str(tmp_path)])
-    spread, board = (Run.load(tmp_path / name).history for name in ("simple_spread", "tic_tac_toe"))
-    before, after = (spread[at].scores[0].mean_return for at in (0, -1))
+    spread, board = (Run.load(tmp_path / name) for name in ("simple_spread", "tic_tac_toe"))
+    before, after = spread.first_scores[0].mean_return, spread.final_scores[0].mean_return
     in_mpe2 = float(re.search(r"in mpe2: return (\S+)", capsys.readouterr().out)[1])
     assert before == pytest.approx(-26, abs=1.5)
     assert after > -18
     assert in_mpe2 == pytest.approx(after, rel=0.1)
-    assert board[-1].scores[0].win_rate >= 0.9
+    assert board.final_scores[0].win_rate >= 0.9
     assert "Replay" in (tmp_path / "tic_tac_toe" / "report.html").read_text()
 
 

@@ -97,6 +97,7 @@ def train(
         INTERRUPTS.deferred |= done > run.steps
         return not INTERRUPTS.asked
 
+    watch._reads_first_scores = False  # type: ignore[attr-defined]
     with (
         progress(f"Training {config.game}") as advance,
         INTERRUPTS.also_sigterm(),

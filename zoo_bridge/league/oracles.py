@@ -4,8 +4,8 @@ import contextlib
 import copy
 import dataclasses
 import json
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Self
 
 from zoo_bridge.api import to_sb3
 from zoo_bridge.core import Env
@@ -20,20 +20,18 @@ from zoo_bridge.core.seeds import derived_seed
 from zoo_bridge.experiments.settings import MODEL_CHOICES, LearnerSettings
 from zoo_bridge.league.exact.values import respond
 from zoo_bridge.league.meta_game import MetaGame, Mixture
-from zoo_bridge.policies import HostPolicy, Policy, as_policy, from_sb3
+from zoo_bridge.policies import HostPolicy, Policy, RandomPolicy, as_policy, from_sb3
 from zoo_bridge.pools import Population
 from zoo_bridge.pools.teams import Teams
 from zoo_bridge.runner.runner import MAX_COPIES
 from zoo_bridge.selfplay.opponents import OpponentWrapper
-from zoo_bridge.storage.signature import fingerprint
+from zoo_bridge.storage.signature import known_game
 from zoo_bridge.training.defaults import default_settings
 from zoo_bridge.training.executors import Executor, InProcess
 from zoo_bridge.training.games import for_training, require_fit
 
 if TYPE_CHECKING:
     from stable_baselines3.common.base_class import BaseAlgorithm
-
-    from zoo_bridge.adapters.sb3 import SB3Adapter
 
 _COUNTS = {"n_steps", "batch_size", "n_epochs", "buffer_size", "learning_starts"}
 # With these options, the model may not compile, and the default networks may not fit it.
@@ -62,21 +60,17 @@ class ResponseTask:
     def env(self) -> OpponentWrapper:
         """The game against those mixtures, for any adapter."""
         others = [side for side in self.teams if side != self.side]
-        sides = [None] if self.side is None else others
-        pools = {side: Population(self.game, side, teams=self.teams) for side in sides}
-        for pool in pools.values():
-            self._fill(pool)
+        pools = {side: self._pool(side) for side in ([None] if self.side is None else others)}
         opponents = pools.get(None, pools)
         return OpponentWrapper(self.game, opponents, learner=self.side, teams=self.teams)
 
-    def _fill(self, pool: Population) -> None:
-        """Make `pool` the mixture for its side, and nothing else."""
-        mixture = self.mixtures[pool.side or next(iter(self.teams))]
-        for name in pool.ids:
-            pool.remove(name)
+    def _pool(self, side: str | None) -> Population:
+        pool = Population(self.game, side, teams=self.teams)
+        mixture = self.mixtures[side or next(iter(self.teams))]
         for name, (policy, _) in mixture.items():
             pool.add(name, policy)
         pool.spec.update_prob_list({name: share for name, (_, share) in mixture.items()})
+        return pool
 
 
 # It may return anything that `Population.add` takes.
@@ -171,15 +165,20 @@ class SB3Oracle:
         settings = self._settings(task.game)
         from zoo_bridge.training.learner import Learner, torch_threads
 
+        # Compiling takes longer than learning, so one task's program is to serve the next. That
+        # takes pools with the same kinds of policy: random play first, and then these networks.
+        never_met = {"random": (RandomPolicy(), 0.0)}
+        mixtures = {side: never_met | dict(own) for side, own in task.mixtures.items()}
+        env = dataclasses.replace(task, game=known_game(task.game), mixtures=mixtures).env()
         gamma = self.options.get("gamma", settings.ppo.get("gamma", 0.99))
+        stack = for_training(env, gamma, bool(settings.shaping), settings.normalize)
         with (
             torch_threads(self.threads),
-            _training_env(task, self.num_envs, gamma, settings) as (venv, pools, _),
+            contextlib.closing(to_sb3(stack, self.num_envs, monitor=False)) as venv,
         ):
             learner = Learner(task.game, venv, settings, task.seed, self.algorithm, self.options)
             untrained = from_sb3(learner.model, self.deterministic)
-            # Later tasks have opponents of this kind, which then need no second compile.
-            for pool in () if isinstance(untrained, HostPolicy) else pools:
+            for pool in () if isinstance(untrained, HostPolicy) else env.populations:
                 with contextlib.suppress(IncompatibleError):  # that side has other spaces
                     pool._expect(untrained)
             learner.learn(self.timesteps, lambda: learner.model.num_timesteps / self.timesteps)
@@ -266,38 +265,6 @@ def name_of(function: object) -> str:
 def _answer(job: tuple[Oracle, ResponseTask]) -> Policy:
     oracle, task = job
     return as_policy(oracle(task))
-
-
-class _TrainingEnv(NamedTuple):
-    venv: "SB3Adapter"
-    pools: tuple[Population, ...]
-    blank_statistics: dict[str, Any]
-
-
-# An environment serves one task after another, because compiling takes longer than learning.
-_IDLE_ENVS: dict[Hashable, _TrainingEnv] = {}
-_MAX_IDLE_ENVS = 4
-
-
-@contextlib.contextmanager
-def _training_env(
-    task: ResponseTask, copies: int, gamma: float, settings: LearnerSettings
-) -> Iterator[_TrainingEnv]:
-    """The task's game. After a seeded reset, nothing of the last task is left in it."""
-    wrappers = gamma, bool(settings.shaping), settings.normalize
-    key = fingerprint(task.game), tuple(task.teams.items()), task.side, copies, wrappers
-    if reused := _IDLE_ENVS.pop(key, None):
-        for pool in reused.pools:
-            task._fill(pool)
-        reused.venv.set_statistics(reused.blank_statistics)
-    else:
-        env = task.env()
-        venv = to_sb3(for_training(env, *wrappers), copies, monitor=False)
-        reused = _TrainingEnv(venv, env.populations, venv.get_statistics())
-    yield reused
-    _IDLE_ENVS[key] = reused
-    if len(_IDLE_ENVS) > _MAX_IDLE_ENVS:
-        _IDLE_ENVS.pop(next(iter(_IDLE_ENVS))).venv.close()
 
 
 def _algorithm(name: str) -> "type[BaseAlgorithm]":

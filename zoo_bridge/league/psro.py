@@ -66,7 +66,7 @@ from zoo_bridge.pools import Folder, GameRecipe, PolicySource, Population
 from zoo_bridge.pools.teams import Teams, TeamsLike, plain_game
 from zoo_bridge.selfplay.matches import MAX_EPISODES
 from zoo_bridge.storage.files import as_folder
-from zoo_bridge.storage.signature import fingerprint
+from zoo_bridge.storage.signature import fingerprint, known_game
 from zoo_bridge.training.executors import Executor
 
 
@@ -133,7 +133,7 @@ def psro(
         >>> round(league.history[-1].value, 4)  # the first player's value is -1/18
         -0.0556
     """
-    game = plain_game(game)
+    game = known_game(plain_game(game))
     sides, oracle = sides_of(game, teams), find_oracle(oracle)
     iterations = whole_number("iterations", iterations, 0, MAX_LEAGUE_POLICIES - 1)
     seed = whole_number("seed", seed, minimum=0)

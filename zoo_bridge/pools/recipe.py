@@ -21,7 +21,7 @@ from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, Unsu
 from zoo_bridge.core.wrapper import layers
 from zoo_bridge.storage.documents import json_copy
 from zoo_bridge.storage.records import Record, validate
-from zoo_bridge.storage.signature import OTHER_RULES, Signature, fingerprint
+from zoo_bridge.storage.signature import OTHER_RULES, Signature, fingerprint, known_game
 from zoo_bridge.storage.upgrade import WITH_WRAPPERS
 from zoo_bridge.suites.registry import as_env, imported_as, make, names_code, unsafe_options
 from zoo_bridge.wrappers.records import (
@@ -126,6 +126,7 @@ class GameRecipe:
             return game
         else:
             env = as_env(game).plain()
+        env = known_game(env)
         return dataclasses.replace(cls.of(env), _game=env)
 
     def given(

@@ -15,6 +15,7 @@ from gymnasium.vector import AutoresetMode
 from jax import Array
 from jax.typing import ArrayLike
 
+from zoo_bridge._compat import ONE_KERNEL, QUICK_COMPILE
 from zoo_bridge.core import Env
 from zoo_bridge.core.batching import over_copies
 from zoo_bridge.core.memory import bytes_of
@@ -30,6 +31,7 @@ from zoo_bridge.tuning import ONE_THREAD, kernel_jit, tuned_jit
 Buffers = list[Array]
 # Up to these sizes a rollout is fastest on one thread: slots times actor's bytes; output's bytes.
 _SMALL_ACTOR, _SMALL_OUTPUT = 2**25, 2**18
+_ROLLOUT_OPTIONS = {"large": {}, "small": ONE_THREAD, "rare": {**ONE_KERNEL, **QUICK_COMPILE}}
 
 
 class Actor(Protocol):
@@ -107,10 +109,8 @@ class Program:
         self.step_on_device = kernel_jit(self._step_on_device, out_shardings=(split, split, None))
         self.hand_over = tuned_jit(self._hand_over, out_shardings=(split, None))
         self._rollouts = {
-            small: tuned_jit(
-                self._rollout, ONE_THREAD if small else {}, out_shardings=(split, None)
-            )
-            for small in (False, True)
+            kind: tuned_jit(self._rollout, options, out_shardings=(split, None))
+            for kind, options in _ROLLOUT_OPTIONS.items()
         }
         self.unpack = tuned_jit(self.copies.unpack)
         self.pack = tuned_jit(self.copies.pack, out_shardings=split)
@@ -137,12 +137,16 @@ class Program:
         return _signature(env) == self._signature
 
     def rollout(
-        self, leaves: Buffers, copies: Buffers, output: Buffers, actor: Actor
+        self, leaves: Buffers, copies: Buffers, output: Buffers, actor: Actor, rare: bool
     ) -> tuple[tuple[Buffers, Buffers], PyTree]:
-        """The buffers after a rollout, and the actor's records with what the host must check."""
+        """The buffers after a rollout, and the actor's records with what the host must check.
+
+        A small one that is `rare` is not optimized, which would take longer than all its calls.
+        """
         work = self.output.template.observed.active.size * bytes_of(actor)
         small = work <= _SMALL_ACTOR and bytes_of(output) <= _SMALL_OUTPUT
-        return self._rollouts[small](leaves, copies, output, actor)
+        kind = "large" if not small else "rare" if rare else "small"
+        return self._rollouts[kind](leaves, copies, output, actor)
 
     def _reset(
         self, afresh: bool, leaves: Buffers, copies: Buffers, output: Buffers, orders: PyTree

@@ -42,7 +42,12 @@ class Runner:
     """Runs `copies` of a stack. `VecEnv` and `AutoReset` in it are left out: that is done here.
 
     With `on_device`, `reset` leaves its output on the device, as `step_on_device` does.
+
+    Attributes:
+        few_rollouts: Set by a caller who knows that compiling them is most of the work.
     """
+
+    few_rollouts = False
 
     def __init__(
         self,
@@ -142,7 +147,8 @@ class Runner:
         they were.
         """
         _, leaves, program, copies, output = state = self.require_running("A rollout").synced()
-        buffers, results = _with_host_arguments(program.rollout, leaves, copies, output, actor)
+        arguments = leaves, copies, output, actor, self.few_rollouts
+        buffers, results = _with_host_arguments(program.rollout, *arguments)
         records, infos, codes, ending = jax.device_get(results)
         if not codes.any():  # else the game is to blame, and not the actor
             check(records)

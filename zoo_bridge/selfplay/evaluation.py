@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy.special import stdtrit
 
 from zoo_bridge.core import Env
 from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, whole_number
@@ -84,14 +85,12 @@ class Evaluation:
     @property
     def return_interval(self) -> tuple[float, float]:
         """Student's interval of `mean_return`, widened for results too rare to have shown."""
-        from scipy import stats
-
         if self.episodes < 2:
             return -np.inf, np.inf
         # A result that none of n games showed may still come up in about 3 of n.
         swing = np.abs(self.returns - self.mean_return).max() or 2 * abs(self.mean_return)
-        error = np.sqrt(stats.sem(self.returns) ** 2 + 3 * (swing / self.episodes) ** 2)
-        reach = stats.t.ppf((1 + self.confidence) / 2, self.episodes - 1) * error
+        error = np.sqrt(self.returns.var(ddof=1) / self.episodes + 3 * (swing / self.episodes) ** 2)
+        reach = stdtrit(self.episodes - 1, (1 + self.confidence) / 2) * error
         return self.mean_return - float(reach), self.mean_return + float(reach)
 
     @property

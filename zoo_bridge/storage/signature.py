@@ -4,22 +4,23 @@ import contextlib
 import functools
 import hashlib
 import importlib
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from numbers import Real
 from typing import Any, Self, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import Field
 
 from zoo_bridge._compat import is_tracer
-from zoo_bridge.core import Env, TimeStep
+from zoo_bridge.core import Env, TimeStep, Wrapper
 from zoo_bridge.core.env import Actions, State
-from zoo_bridge.core.node import is_key
+from zoo_bridge.core.node import PyTree, is_key
+from zoo_bridge.core.sessions import is_pure
 from zoo_bridge.core.spaces import bounds, placeholder, space_leaves
-from zoo_bridge.core.wrapper import layers
+from zoo_bridge.core.wrapper import layers, overrides
 from zoo_bridge.storage.records import Record
 
 T = TypeVar("T")
@@ -27,6 +28,7 @@ T = TypeVar("T")
 OTHER_RULES = "its code computes something else"
 # Attributes that have no part in the rules, or that the signature has elsewhere.
 _NOT_PARAMETERS = {"agents", "env", "name", "render_fps", "teams", "upstream"}
+_KNOWN_GAMES: deque[Env] = deque(maxlen=2)
 
 
 class Signature(Record):
@@ -131,6 +133,61 @@ def fingerprint(game: Env) -> str:
     return _program_hash(game, None)
 
 
+def known_game(game: Env) -> Env:
+    """A copy of the game that shares compiled code with an earlier one, if it computes the same.
+
+    The game is traced anew, so a change counts wherever it was made, also in a global variable or
+    in a class. The copy holds the hash of that trace, which parts it from all that is cached for
+    another.
+    """
+    if not is_pure(game):
+        return game
+    try:
+        traced = _all_it_computes(game)
+    except Exception:  # a game that cannot be traced is refused, with the cause, where it is played
+        return game
+    marked = _marked(game, traced)
+    for known in _KNOWN_GAMES:
+        # Whoever still holds the earlier game may have changed it since.
+        if _outline(known) == _outline(marked) and _all_it_computes(known) == traced:
+            return known
+    _KNOWN_GAMES.append(marked)
+    return marked
+
+
+def is_known(stack: Env) -> bool:
+    """Whether its game is from `known_game`."""
+    return "_traced_as" in vars(stack.unwrapped)
+
+
+def _all_it_computes(game: Env) -> str:
+    def play(key: jax.Array, actions: Actions) -> PyTree:
+        state, first = game.reset(key)
+        results = [first, game.step(state, actions, key)]
+        if game.state_space is not None:
+            results.append(game.global_state(state))
+        if overrides(game, "restart"):
+            results.append(game.restart(state, key))
+        return results
+
+    return _lowered_hash(play, jax.random.key(0), _blank_actions(game))
+
+
+def _marked(game: Env, traced: str) -> Env:
+    if isinstance(game, Wrapper):
+        return game.replace(env=_marked(game.env, traced))
+    return game.replace(_traced_as=traced)
+
+
+def _outline(game: Env) -> object:
+    """All else that tells one marked game from another, which takes no tracing."""
+    classes = [type(one) for one in (*layers(game), game.upstream)]
+    options = [one._made_with.value[0] for one in layers(game) if one._made_with]
+    paths = [vars(one)["_imported_as"].value for one in layers(game) if "_imported_as" in vars(one)]
+    origin = repr([options, paths])
+    return vars(game.unwrapped)["_traced_as"], classes, game.name, origin, Signature.of(game)
+
+
 def _program_hash(built_in: Env, argument: Env | None) -> str:
     """If the game is also the `argument`, its traced values are no part of the program."""
 
@@ -141,9 +198,15 @@ def _program_hash(built_in: Env, argument: Env | None) -> str:
         state, first = game.reset(key)
         return first, game.step(state, actions, key)
 
-    actions = {agent: placeholder(built_in.action_space(agent)) for agent in built_in.agents}
-    arguments = argument, jax.random.key(0), jax.tree.map(jnp.asarray, actions)
-    return hashlib.sha256(jax.jit(first_step).lower(*arguments).as_text().encode()).hexdigest()
+    return _lowered_hash(first_step, argument, jax.random.key(0), _blank_actions(built_in))
+
+
+def _blank_actions(game: Env) -> Actions:
+    return {agent: placeholder(game.action_space(agent)) for agent in game.agents}
+
+
+def _lowered_hash(function: Callable[..., PyTree], *arguments: PyTree) -> str:
+    return hashlib.sha256(jax.jit(function).lower(*arguments).as_text().encode()).hexdigest()
 
 
 def _rules(game: Env, traced: bool) -> dict[str, str]:

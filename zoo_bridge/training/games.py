@@ -13,6 +13,8 @@ from zoo_bridge.experiments.settings import LearnerSettings, Settings
 from zoo_bridge.policies.sb3.training import critic_state_space
 from zoo_bridge.pools import GameRecipe
 from zoo_bridge.pools.teams import Teams, first_shapes, require_bare
+from zoo_bridge.runner.program import keep_programs
+from zoo_bridge.storage.signature import is_known
 from zoo_bridge.wrappers import NormalizeVecReward, RunningNormalizeObservation
 from zoo_bridge.wrappers.rewards import ShapedReward
 
@@ -83,6 +85,8 @@ def for_training(
     Rewards are normalized, and so are observations, by default if they can lie beyond ±1. With
     `shaped`, the game's shaped reward is added, by the weight that `with_shaping_weight` sets.
     """
+    if is_known(env):  # so that a sweep or a league compiles once
+        keep_programs(env.unwrapped)
     if shaped:
         env = ShapedReward(env)
     if env.turn_based:

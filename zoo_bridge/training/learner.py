@@ -50,6 +50,7 @@ from zoo_bridge.wrappers import load_statistics, save_statistics
 
 COMPILED_PPOS = (FusedPPO, FusedMaskablePPO, FusedRecurrentPPO)
 _RETURNS_AVERAGED = 1000
+_BRIEF_RUN = 2**15  # game steps, which unoptimized code plays in less time than optimizing takes
 
 
 class Learner:
@@ -195,6 +196,7 @@ class RunLearner(Learner):
         # hashed. And a resumed run must not play the games of its beginning again.
         seed = derived_seed(settings.seed, index, len(run.history))
         super().__init__(run.game, to_sb3(stack, settings.copies), settings, seed)
+        self.venv._runner.few_rollouts = run.target <= _BRIEF_RUN
         self.model.set_logger(Logger(None, []))
         self._annealed = self._schedules()
         if run.history:

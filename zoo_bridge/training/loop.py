@@ -6,11 +6,13 @@ import os
 import tempfile
 import warnings
 from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
 
 from stable_baselines3.common.type_aliases import MaybeCallback
 
 from zoo_bridge._clock import CLOCK
+from zoo_bridge.core.sessions import is_pure
 from zoo_bridge.experiments import RANDOM, Checkpoint, Pools, Run
 from zoo_bridge.experiments.config import run_config, write_config
 from zoo_bridge.experiments.folder import RECORDS, ExperimentFolder, pool_files
@@ -56,52 +58,123 @@ class RunPlan:
 
 
 def train_run(plan: RunPlan, progress: Progress) -> bool:
-    """Train in the run's folder, which the caller has `held`. False if it was asked to stop."""
-    run, folder = plan.run, ExperimentFolder(plan.run.folder, "run")
-    folder.require_no_links(plan.files)
-    callback = WholeRunCallback(plan.callback)
-    stopped = False
+    """Train in the run's folder, which the caller has `held`. False if it was asked to stop.
 
-    def go_on(steps: int) -> bool:
-        nonlocal stopped
-        stopped = progress(run, steps) is False or stopped or callback.has_stopped
-        return not stopped
-
-    pools = {side: _open_pool(run, index, side) for index, side in enumerate(run.sides)}
-    scorer, curves = Scorer(run, pools, plan.opponents), Curves(run, folder)
+    A `progress` that has `_reads_first_scores = False` may be called before those are there, and
+    the games for them then compile beside the training.
+    """
+    run = plan.run
     with torch_threads(run.threads), contextlib.ExitStack() as opened:
-        learners = [
-            opened.enter_context(
-                contextlib.closing(RunLearner(run, index, pools, plan.opponents, start))
-            )
-            for index, start in enumerate(plan.starts or [None] * len(pools))
-        ]
+        training = _Training(plan, progress)
+        for index, start in enumerate(plan.starts or [None] * len(run.sides)):
+            learner = RunLearner(run, index, training.pools, plan.opponents, start)
+            training.learners.append(opened.enter_context(contextlib.closing(learner)))
+        training.begin()
+        while training.go_on(run.steps) and run.steps < run.target:
+            training.advance()
+        training.end()
+    return not training.stopped
 
-        def save(models: bool) -> None:
-            with folder.writing(*plan.files):
-                for learner in learners:
-                    learner.save(folder, model=models)
-                folder.commit(run.as_bytes())
-                curves.update()
 
-        is_new = not run.history
-        if is_new:
-            first = scorer.scored(Checkpoint(steps=0, seconds=0.0, returns=[None] * len(pools)))
-            folder.begin(run.as_bytes())
-            run.history.append(first)
+class _Training:
+    """A run while it trains."""
+
+    def __init__(self, plan: RunPlan, progress: Progress) -> None:
+        self._plan, self._run, self._progress = plan, plan.run, progress
+        self._folder = ExperimentFolder(plan.run.folder, "run")
+        self._folder.require_no_links(plan.files)
+        self._callback = WholeRunCallback(plan.callback)
+        self.pools = {side: _open_pool(plan.run, n, side) for n, side in enumerate(plan.run.sides)}
+        self.learners: list[RunLearner] = []
+        self.stopped = False
+        self._scorer = Scorer(plan.run, self.pools, plan.opponents)
+        self._curves = Curves(plan.run, self._folder)
+        self._first: Future[Checkpoint] | None = None
+
+    def begin(self) -> None:
+        """Bring the folder up to date: that of a new run, or of one that has lost something."""
+        run, folder, is_new = self._run, self._folder, not self._run.history
+        last = Checkpoint(steps=0, seconds=0.0, returns=[None] * len(self.pools))
+        last = run.history[-1] if run.history else last
+        if not run.steps and not last.full_scores:
+            # A user's Python code, in a game or in a fixed pool, may not bear a second thread.
+            beside = is_pure(run.game) and not self._plan.opponents and run.episodes
+            if beside and not getattr(self._progress, "_reads_first_scores", True):
+                self._first = self._scorer.scored_in_background(last)
+            else:
+                last = self._scorer.scored(last)
         elif run.steps >= run.target and not _has_final_scores(run):
-            run.history[-1] = scorer.scored(run.history[-1])
-        _save_fixed_pools(plan, folder)
+            last = self._scorer.scored(last)
+        if is_new:
+            folder.begin(run.as_bytes())
+        run.history[-1:] = [last]
+        if not _has_fixed_pools(self._plan):
+            for index, pool in enumerate(self._plan.opponents.values()):
+                folder.save_pool(f"against_{index}", pool, overwrite=True)
         write_config(folder, run_config([run], run.folder))
         folder.delete([EVENTS])
-        save(models=is_new)
-        while go_on(run.steps) and run.steps < run.target:
-            checkpoint = _train_stretch(run, learners, go_on, callback)
-            if checkpoint.steps > run.steps:
-                run.history.append(checkpoint if checkpoint.partial else scorer.scored(checkpoint))
-                save(models=True)
-        callback.end()
-    return not stopped
+        self._save(models=is_new)
+
+    def go_on(self, steps: int) -> bool:
+        if steps:
+            self._await_first_scores()
+        asked = self._progress(self._run, steps) is False or self._callback.has_stopped
+        self.stopped |= asked
+        return not self.stopped
+
+    def advance(self) -> None:
+        """Train up to the next checkpoint. Those lie at the same steps, however often it stops."""
+        run, learners, started = self._run, self.learners, CLOCK.now()
+        steps, rollout = run.steps, run.settings.rollout
+        stretch = _rounded_up(min(-(-run.target // _CHECKPOINTS), _MAX_STEPS_UNSAVED), run)
+        end = min((steps // stretch + 1) * stretch, last_step(run))
+        remaining = 1 - (steps + end) / 2 / last_step(run)
+        rollouts = -(-(end - steps) // rollout)
+        returns: list[float | None] = [None] * len(learners)
+        logs: list[dict[str, float]] = [{} for _ in learners]
+        for index, learner in enumerate(learners):
+            # After a stop, the later learners are those that are behind.
+            share = (rollouts + index) // len(learners)
+            if share and (not index or self.go_on(steps)):
+                done = learner.advance(steps, share, remaining, self.go_on, self._callback)
+                steps += done * rollout
+                returns[index], logs[index] = learner.mean_return(), learner.logs()
+        if steps == run.steps:
+            return
+        seconds = round(run.history[-1].seconds + CLOCK.now() - started, 3)
+        for learner in learners:
+            learner.snapshot(steps)
+        checkpoint = Checkpoint(
+            steps=steps, seconds=seconds, returns=returns, logs=logs, partial=steps < end
+        )
+        run.history.append(checkpoint if checkpoint.partial else self._scorer.scored(checkpoint))
+        self._save(models=True)
+
+    def end(self) -> None:
+        if not self._run.steps:
+            self._await_first_scores()
+            self._save(models=False)
+        self._callback.end()
+
+    def _await_first_scores(self) -> None:
+        if self._first is not None:
+            self._run.history[0], self._first = self._first.result(), None
+
+    def _save(self, models: bool) -> None:
+        with self._folder.writing(*self._plan.files):
+            for learner in self.learners:
+                learner.save(self._folder, model=models)
+            self._folder.commit(self._run.as_bytes())
+            if self._first is None:
+                self._curves.update()
+
+
+def unwatched(run: Run, steps: int) -> bool:
+    """The `progress` of a caller who gives none."""
+    return True
+
+
+unwatched._reads_first_scores = False  # type: ignore[attr-defined]
 
 
 def needs_work(plan: RunPlan) -> bool:
@@ -121,20 +194,18 @@ def needs_work(plan: RunPlan) -> bool:
 def try_out(plan: RunPlan) -> None:
     """Raise whatever would keep a new run from its first update. Its folder is not touched."""
     WholeRunCallback(plan.callback)  # which checks it, and is not to see this trial
-    settings = plan.run.settings.changed({"steps": 1})
-    run = dataclasses.replace(plan.run, settings=settings)
-    train_elsewhere((dataclasses.replace(plan, run=run, callback=None), {}))
+    train_elsewhere((dataclasses.replace(plan, callback=None), {}), lambda run, steps: not steps)
 
 
-def train_elsewhere(task: tuple[RunPlan, Files]) -> Files:
-    """Train a run to its end from a copy of its files, and give its files as they are then."""
+def train_elsewhere(task: tuple[RunPlan, Files], progress: Progress = unwatched) -> Files:
+    """Train a run from a copy of its files, and give its files as they are then."""
     plan, files = task
     with tempfile.TemporaryDirectory() as name:
         run = dataclasses.replace(plan.run, folder=Path(name), history=list(plan.run.history))
         plan = dataclasses.replace(plan, run=run)
         if files:
             write_files(plan, files)
-        train_run(plan, lambda *_: True)
+        train_run(plan, progress)
         return read_files(plan)
 
 
@@ -180,12 +251,6 @@ def _has_fixed_pools(plan: RunPlan) -> bool:
     return all(map(is_whole_pool, folders))
 
 
-def _save_fixed_pools(plan: RunPlan, folder: ExperimentFolder) -> None:
-    if not _has_fixed_pools(plan):
-        for index, pool in enumerate(plan.opponents.values()):
-            folder.save_pool(f"against_{index}", pool, overwrite=True)
-
-
 def _open_pool(run: Run, index: int, side: str | None) -> Population:
     """A learner's snapshots. It needs only its own model to go on, so none of them is essential."""
     path = run.folder / f"pool_{index}"
@@ -206,26 +271,3 @@ def _open_pool(run: Run, index: int, side: str | None) -> Population:
             f"{path} has lost the snapshots {gone}. The run goes on without them.", stacklevel=2
         )
     return pool
-
-
-def _train_stretch(
-    run: Run, learners: list[RunLearner], go_on: Callable[[int], bool], callback: WholeRunCallback
-) -> Checkpoint:
-    """Train up to the next checkpoint. Those lie at the same steps, however often a run stops."""
-    started, steps, rollout = CLOCK.now(), run.steps, run.settings.rollout
-    stretch = _rounded_up(min(-(-run.target // _CHECKPOINTS), _MAX_STEPS_UNSAVED), run)
-    end = min((steps // stretch + 1) * stretch, last_step(run))
-    remaining = 1 - (steps + end) / 2 / last_step(run)
-    rollouts = -(-(end - steps) // rollout)
-    returns: list[float | None] = [None] * len(learners)
-    logs: list[dict[str, float]] = [{} for _ in learners]
-    for index, learner in enumerate(learners):
-        # After a stop, the later learners are those that are behind.
-        share = (rollouts + index) // len(learners)
-        if share and (not index or go_on(steps)):
-            steps += rollout * learner.advance(steps, share, remaining, go_on, callback)
-            returns[index], logs[index] = learner.mean_return(), learner.logs()
-    for learner in learners if steps > run.steps else ():
-        learner.snapshot(steps)
-    seconds = round(run.history[-1].seconds + CLOCK.now() - started, 3)
-    return Checkpoint(steps=steps, seconds=seconds, returns=returns, logs=logs, partial=steps < end)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -120,7 +121,7 @@ def _require_outside(source: object, folder: Path) -> None:
         return
     path, folder = split_source(label_of(source))[0].resolve(), folder.resolve()
     part = path.relative_to(folder).parts[:1] if path.is_relative_to(folder) else None
-    if part == () or (part and part[0].startswith(("against_", "model_", "pool_", "seed_"))):
+    if part == () or (part and re.fullmatch(r"(against|model|pool|seed)_\d+(\.zip)?", part[0])):
         raise InvalidArgumentError(
             f"A new run in {folder} would replace its own source. Use another folder."
         )

@@ -2,7 +2,9 @@
 
 import functools
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 
+import jax
 import numpy as np
 
 from zoo_bridge.core.seeds import derived_seed
@@ -10,7 +12,7 @@ from zoo_bridge.experiments import RANDOM, Checkpoint, Pools, Run, Score
 from zoo_bridge.experiments.lineup import opponents_of
 from zoo_bridge.experiments.scoring import bounded, evaluate_to_end
 from zoo_bridge.policies import Policy, RandomPolicy
-from zoo_bridge.pools import LATEST
+from zoo_bridge.pools import LATEST, Population
 from zoo_bridge.pools.matchmaking.results import performance_rating
 from zoo_bridge.pools.teams import first_shapes
 from zoo_bridge.selfplay import Evaluation
@@ -26,6 +28,8 @@ _RANDOM_EPISODES = 128
 # are close in strength, and the far ones keep errors from adding up.
 _LAGS = (1, 2, 4, 8)
 
+_Policies = Mapping[str | None, Population | dict[str, Policy]]
+
 
 def snapshot_id(steps: int) -> str:
     return f"step_{steps}"
@@ -40,7 +44,7 @@ class Scorer:
         opponents: The fixed pools; empty without any.
     """
 
-    def __init__(self, run: Run, pools: Pools, opponents: Pools) -> None:
+    def __init__(self, run: Run, pools: _Policies, opponents: Pools) -> None:
         self._run, self._pools, self._opponents = run, pools, opponents
         self._teams = teams_in_training(run.game, run.settings)
         self._self_play = not opponents and len(self._teams) > 1
@@ -66,6 +70,21 @@ class Scorer:
             full_scores.append(Score.of(played, self._has_winners, rating))
         fields = {"scores": scores, "full_scores": full_scores if at_an_end else None}
         return checkpoint.model_copy(update=fields)
+
+    def scored_in_background(self, start: Checkpoint) -> Future[Checkpoint]:
+        """`scored` for the first checkpoint, on a thread, since XLA compiles without the GIL."""
+        frozen = {side: {LATEST: pool[LATEST]} for side, pool in self._pools.items()}
+        scorer = Scorer(self._run, frozen, self._opponents)
+        x64, device = jax.enable_x64.value, jax.default_device.value  # each thread has its own
+
+        def score() -> Checkpoint:
+            with jax.enable_x64(x64), jax.default_device(device):
+                return scorer.scored(start)
+
+        thread = ThreadPoolExecutor(1)
+        future = thread.submit(score)
+        thread.shutdown(wait=False)
+        return future
 
     def _evaluation(self, side: str | None, episodes: int, seed: int) -> Evaluation:
         return evaluate_to_end(

@@ -150,7 +150,7 @@ def train(  # type: ignore[misc]
         is_new = not any(run.history for run in runs)
         _prepare_folders(plans, stored, replace=is_new, overwrite=overwrite)
         try:
-            _train(plans, executor, progress or (lambda *_: True))
+            _train(plans, executor, progress)
         except ZooBridgeError:
             if is_new and not any(run.steps for run in runs):  # so that it can be put right
                 _delete_runs([path, *(run.folder for run in runs)])
@@ -193,9 +193,10 @@ def _delete_runs(folders: list[Path]) -> None:
         ExperimentFolder(folder, "run").begin(None)
 
 
-def _train(plans: list["RunPlan"], executor: Executor | None, progress: Progress) -> None:
+def _train(plans: list["RunPlan"], executor: Executor | None, progress: Progress | None) -> None:
     from zoo_bridge.training import loop
 
+    progress = progress or loop.unwatched
     pending = list(filter(loop.needs_work, plans))
     for run in (plan.run for plan in plans if plan not in pending):
         folder = ExperimentFolder(run.folder, "run")
