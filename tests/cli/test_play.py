@@ -7,7 +7,7 @@ import time
 import jax
 import pytest
 
-from zoo_bridge.cli import heartbeat
+from zoo_bridge.cli import output
 from zoo_bridge.league import play
 from zoo_bridge.policies import JaxPolicy
 
@@ -50,8 +50,8 @@ def test_the_command_ends_with_its_input(shell, error_of, monkeypatch):
 
 
 def test_a_silent_command_says_that_it_compiles_and_for_how_long(capsys, monkeypatch):
-    monkeypatch.setattr(heartbeat, "SILENT_SECONDS", 0)
-    beat, said = heartbeat.Heartbeat(), []
+    monkeypatch.setattr(output, "SILENT_SECONDS", 0)
+    beat, said = output.Heartbeat(), []
 
     def wait_for_a_line():
         capsys.readouterr()
@@ -59,7 +59,7 @@ def test_a_silent_command_says_that_it_compiles_and_for_how_long(capsys, monkeyp
             time.sleep(0.05)
         said.append(line.splitlines()[-1])
 
-    while heartbeat.CLOCK.is_compiling:  # for an earlier test
+    while output.CLOCK.is_compiling:  # for an earlier test
         time.sleep(0.05)
     with beat.running():
         wait_for_a_line()

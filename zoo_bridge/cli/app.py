@@ -3,17 +3,17 @@
 import contextlib
 import gc
 import io
+import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import typer
 
 from zoo_bridge.cli import bench, evaluate, export, games, league, play, record, report, train
-from zoo_bridge.cli.cache import use_compile_cache
-from zoo_bridge.cli.heartbeat import HEARTBEAT
 from zoo_bridge.cli.interrupts import INTERRUPTED, INTERRUPTS
-from zoo_bridge.cli.output import note
+from zoo_bridge.cli.output import HEARTBEAT, note
 
 _COMMANDS: dict[str, Callable[..., int | None]] = {
     "list": games.list_ids,
@@ -40,6 +40,11 @@ _FLAGS = {
     "num_envs=": "--copies ",
 }
 _ONLY_IN_PYTHON = ("initial=", "policies=", "skip_damaged=", "teams=", "trust=", "vec_normalize=")
+_CACHE_FOLDER = "JAX_COMPILATION_CACHE_DIR"
+_CACHE_SETTINGS = {
+    "JAX_COMPILATION_CACHE_MAX_SIZE": str(2**31),
+    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1",
+}
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _name, _command in _COMMANDS.items():
@@ -50,7 +55,7 @@ for _name, _command in _COMMANDS.items():
 def _start(context: typer.Context) -> None:
     """Train and evaluate agents in JAX environments, by PPO, self-play or PSRO."""
     if context.invoked_subcommand != "bench":  # which measures compiling
-        use_compile_cache()
+        _use_compile_cache()
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -104,3 +109,18 @@ def _as_typed(message: str) -> str:
     if keywords:
         message += f" The command has no flag for {keywords[0]}, so that takes Python."
     return " ".join(message.split())
+
+
+def _use_compile_cache() -> None:
+    """Turn on JAX's persistent cache, through the environment. The user's own values win."""
+    if _CACHE_FOLDER in os.environ:
+        return
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "zoo_bridge")
+        # Whoever can write to a cache can run code through it.
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+    except (OSError, RuntimeError):  # no home, or one that is read-only
+        return
+    if os.access(folder, os.W_OK):
+        for name, value in {_CACHE_FOLDER: str(folder / "jax"), **_CACHE_SETTINGS}.items():
+            os.environ.setdefault(name, value)

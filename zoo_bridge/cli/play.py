@@ -5,9 +5,8 @@ from typing import Annotated
 import typer
 
 from zoo_bridge.cli import options as shared_options
-from zoo_bridge.cli.heartbeat import HEARTBEAT
 from zoo_bridge.cli.options import assignments, counting
-from zoo_bridge.cli.output import say, warn_of
+from zoo_bridge.cli.output import HEARTBEAT, say, warn_of
 
 
 def play(

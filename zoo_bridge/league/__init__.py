@@ -5,7 +5,7 @@ from typing import Any
 
 from zoo_bridge.experiments.leagues import Iteration
 from zoo_bridge.league.exact.values import BestResponse, best_response, nash_conv
-from zoo_bridge.league.interactive import play
+from zoo_bridge.league.interactive import play, replay
 from zoo_bridge.league.league import League
 from zoo_bridge.league.lower_bound import LowerBound, nash_conv_lower_bound
 from zoo_bridge.league.oracles import ResponseTask, SB3Oracle
@@ -14,7 +14,6 @@ from zoo_bridge.league.payoffs import payoff_table
 from zoo_bridge.league.psro import psro
 from zoo_bridge.league.rating import ratings
 from zoo_bridge.league.ray import RayExecutor
-from zoo_bridge.league.replays import replay
 from zoo_bridge.league.review import review
 from zoo_bridge.league.solvers import SOLVERS, solve
 from zoo_bridge.league.table import PayoffTable

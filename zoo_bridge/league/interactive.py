@@ -1,7 +1,7 @@
-"""`play`: a person against stored policies, in the terminal."""
+"""One episode for a person: to play in the terminal, or to watch as pictures."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import gymnasium
 import numpy as np
@@ -11,9 +11,11 @@ from zoo_bridge.api import to_gymnasium
 from zoo_bridge.core import Env
 from zoo_bridge.core.errors import UnsupportedError, unknown_id, whole_number
 from zoo_bridge.core.node import PyTree
-from zoo_bridge.league.meta_game import GameLike, MetaGame, PoolLike
+from zoo_bridge.core.seeds import Stream
+from zoo_bridge.league.meta_game import GameLike, MetaGame, PoolLike, pool_of
 from zoo_bridge.pools.teams import TeamsLike, checked_teams, plain_game
-from zoo_bridge.selfplay import OpponentWrapper, Population
+from zoo_bridge.selfplay import OpponentWrapper
+from zoo_bridge.selfplay.matches import replay_states
 
 _QUIT = ("q", "quit", "exit")
 # For the planes of a board. By convention, the first two are the player's and the opponent's.
@@ -82,18 +84,52 @@ def play(
     return returns[agent]
 
 
+def replay(
+    game: GameLike,
+    players: PoolLike,
+    seed: int = 0,
+    *,
+    teams: TeamsLike | None = None,
+    max_steps: int = 1000,
+) -> Iterator[np.ndarray]:
+    """Render one episode between policies.
+
+    Args:
+        game: A game that can draw itself.
+        players: A policy or a `Population`, from whose mixture each side draws; or
+            `{side: either}`.
+        seed: Decides those draws and all chance.
+        teams: Who plays together, as `{side: agents}`. Default: the game's own.
+        max_steps: The replay stops here if the episode has not ended.
+
+    Returns:
+        The frames, each uint8 `[H, W, 3]`. The game is played as they are asked for.
+
+    Raises:
+        UnsupportedError: The game cannot render.
+    """
+    game = plain_game(game)
+    if not game.can_render:
+        raise UnsupportedError(f"{game.name} cannot render, so it has no replay.")
+    meta_game = MetaGame.of(game, players, checked_teams(game, teams))
+    generator = Stream.REPLAY_LINEUP.generator(seed)
+    policies = []
+    for mixture in meta_game.mixtures.values():
+        candidates, shares = zip(*mixture.values(), strict=True)
+        policies.append(candidates[generator.choice(len(shares), p=np.divide(shares, sum(shares)))])
+    members = tuple(meta_game.teams.values())
+    max_steps = whole_number("max_steps", max_steps, maximum=2**31 - 1)
+    return map(
+        meta_game.game.render, replay_states(meta_game.game, members, policies, seed, max_steps)
+    )
+
+
 def _against(game: Env, players: PoolLike, agent: str, sides: Mapping[str, tuple[str, ...]]) -> Env:
     """The game with each other agent, teammates too, drawn from the mixture of its side."""
     alone, pools = {name: (name,) for name in game.agents}, {}
     for side, mixture in MetaGame.of(game, players, sides).mixtures.items():
         for other in set(sides[side]) - {agent}:
-            pool = pools[other] = Population(game, other, teams=alone)
-            for name, (policy, _) in mixture.items():
-                pool.add(name, policy)
-            total = sum(share for _, share in mixture.values())
-            pool.spec.update_prob_list(
-                {name: share / total for name, (_, share) in mixture.items()}
-            )
+            pools[other] = pool_of(mixture, game, other, alone)
     return OpponentWrapper(game, pools, learner=agent, teams=alone)
 
 

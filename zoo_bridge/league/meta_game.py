@@ -108,6 +108,15 @@ def _require_fit(
             )
 
 
+def pool_of(mixture: Mixture, game: Env, side: str | None, teams: Teams) -> Population:
+    """A new population for `side` that holds this mixture."""
+    pool, total = Population(game, side, teams=teams), sum(share for _, share in mixture.values())
+    for name, (policy, _) in mixture.items():
+        pool.add(name, policy)
+    set_mixture(pool, {name: share / total for name, (_, share) in mixture.items()})
+    return pool
+
+
 def pools_in(populations: Populations) -> list[Population]:
     """The one population, or those of the sides in their order."""
     return list(populations.values()) if isinstance(populations, dict) else [populations]

@@ -19,13 +19,13 @@ from zoo_bridge.core.errors import (
 from zoo_bridge.core.seeds import derived_seed
 from zoo_bridge.experiments.settings import MODEL_CHOICES, LearnerSettings
 from zoo_bridge.league.exact.values import respond
-from zoo_bridge.league.meta_game import MetaGame, Mixture
+from zoo_bridge.league.meta_game import MetaGame, Mixture, pool_of
 from zoo_bridge.policies import HostPolicy, Policy, RandomPolicy, as_policy, from_sb3
-from zoo_bridge.pools import Population
 from zoo_bridge.pools.teams import Teams
 from zoo_bridge.runner.runner import MAX_COPIES
 from zoo_bridge.selfplay.opponents import OpponentWrapper
 from zoo_bridge.storage.signature import known_game
+from zoo_bridge.storage.upgrade import ORACLE_PPO_IN_VERSION_1
 from zoo_bridge.training.defaults import default_settings
 from zoo_bridge.training.executors import Executor, InProcess
 from zoo_bridge.training.games import for_training, require_fit
@@ -36,7 +36,6 @@ if TYPE_CHECKING:
 _COUNTS = {"n_steps", "batch_size", "n_epochs", "buffer_size", "learning_starts"}
 # With these options, the model may not compile, and the default networks may not fit it.
 _OWN_MODEL = {"policy", "policy_kwargs", "rollout_buffer_class", "use_sde"}
-_VERSION_1_PPO = {"n_steps": 16, "batch_size": 512, "n_epochs": 4, "learning_rate": 3e-3}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,17 +59,12 @@ class ResponseTask:
     def env(self) -> OpponentWrapper:
         """The game against those mixtures, for any adapter."""
         others = [side for side in self.teams if side != self.side]
-        pools = {side: self._pool(side) for side in ([None] if self.side is None else others)}
+        pools = {
+            side: pool_of(self.mixtures[side or others[0]], self.game, side, self.teams)
+            for side in ([None] if self.side is None else others)
+        }
         opponents = pools.get(None, pools)
         return OpponentWrapper(self.game, opponents, learner=self.side, teams=self.teams)
-
-    def _pool(self, side: str | None) -> Population:
-        pool = Population(self.game, side, teams=self.teams)
-        mixture = self.mixtures[side or next(iter(self.teams))]
-        for name, (policy, _) in mixture.items():
-            pool.add(name, policy)
-        pool.spec.update_prob_list({name: share for name, (_, share) in mixture.items()})
-        return pool
 
 
 # It may return anything that `Population.add` takes.
@@ -190,7 +184,7 @@ class SB3Oracle:
         is_ppo = self.algorithm is None or self.algorithm.__name__.endswith("PPO")
         settings: LearnerSettings = default_settings(game, network=self._choices.get("network"))
         if self._defaults_version == 1:
-            settings = LearnerSettings(ppo=_VERSION_1_PPO if is_ppo else {})
+            settings = LearnerSettings(ppo=ORACLE_PPO_IN_VERSION_1 if is_ppo else {})
         elif not self._is_compiled() or self.options.keys() & _OWN_MODEL:
             ppo = {name: value for name, value in settings.ppo.items() if name != "net_arch"}
             settings = LearnerSettings(ppo=ppo if is_ppo else {}, shaping=settings.shaping)

@@ -259,7 +259,9 @@ class _PSRO:
         try:
             pools, mended = league.populations, False
         except StorageError:
-            pools, mended = self._mended(league, folder, oracle, initial, policies), True
+            paths = [folder / name for name in POOL_FOLDERS[: len(league.tags)]]
+            left = [Population.load(path, policies=policies, skip_damaged=True) for path in paths]
+            pools, mended = self._mended(league, left, oracle, initial), True
         attachments = pools_in(pools)[0].attachments
         stored = attached(attachments, str(folder))
         if not mended and stored and stored.measured.get("game") == fingerprint(self.game):
@@ -280,20 +282,11 @@ class _PSRO:
             save_league(league, folder, mended=True)
 
     def _mended(
-        self,
-        league: League,
-        folder: Path,
-        oracle: Oracle,
-        initial: PoolLike | None,
-        policies: PolicySource | None,
+        self, league: League, stored: list[Population], oracle: Oracle, initial: PoolLike | None
     ) -> Populations:
         """New pools of the league's policies, for which lost iterations are done again."""
         shared, table = league.settings["shared"], league.table
         listed = [table.row_ids, table.column_ids][: 2 - shared]
-        stored = [
-            Population.load(folder / name, policies=policies, skip_damaged=True)
-            for name in POOL_FOLDERS[: len(listed)]
-        ]
         pools = [Population(self.game, pool.side, teams=self.teams) for pool in stored]
         mended = pools[0] if shared else dict(zip(self.teams, pools, strict=True))
         # Each iteration has added one policy to the end of each pool.
@@ -304,8 +297,8 @@ class _PSRO:
             for name in ids:
                 if name not in own and name not in others:
                     raise StorageError(
-                        f"The league in {folder} has lost {name!r}, which it began with. Restore "
-                        "that file, or give that policy again as initial=."
+                        f"The league has lost {name!r}, which it began with. Restore its file, "
+                        "or give that policy again as initial=."
                     )
                 entry = (own if name in own else others).entry(name)
                 pool.add(name, entry.policy, tags=entry.tags)
