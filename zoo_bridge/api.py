@@ -18,9 +18,8 @@ from zoo_bridge.runner.placement import Devices
 from zoo_bridge.suites.registry import as_env
 
 if TYPE_CHECKING:
-    from zoo_bridge.adapters.aec import AECAdapter
     from zoo_bridge.adapters.jumanji.view import JumanjiView
-    from zoo_bridge.adapters.parallel import ParallelAdapter
+    from zoo_bridge.adapters.pettingzoo import AECAdapter, ParallelAdapter
     from zoo_bridge.adapters.sb3 import SB3Adapter
     from zoo_bridge.adapters.torchrl import TorchRLAdapter
 
@@ -52,7 +51,7 @@ def to_parallel(
         >>> env.step({"player_0": 0, "player_1": 1})[1]
         {'player_0': -1.0, 'player_1': 1.0}
     """
-    from zoo_bridge.adapters.parallel import ParallelAdapter
+    from zoo_bridge.adapters.pettingzoo import ParallelAdapter
 
     return ParallelAdapter(as_env(env), render_mode, strict, numeric_infos)
 
@@ -74,7 +73,7 @@ def to_aec(
     Returns:
         One copy of the game, which is stepped one agent at a time.
     """
-    from zoo_bridge.adapters.aec import AECAdapter
+    from zoo_bridge.adapters.pettingzoo import AECAdapter
 
     return AECAdapter(as_env(env), render_mode, strict, numeric_infos)
 

@@ -22,10 +22,10 @@ from zoo_bridge.core.errors import (
     ZooBridgeError,
     whole_number,
 )
-from zoo_bridge.core.infos import free_key
 from zoo_bridge.core.memory import is_exhaustion
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.seeds import Seeds
+from zoo_bridge.core.timestep import free_key
 from zoo_bridge.runner import Runner
 from zoo_bridge.runner.batch import StepOutput
 from zoo_bridge.runner.views import ObservationBatch

@@ -1,17 +1,23 @@
-"""What PettingZoo's parallel and AEC APIs have in common."""
+"""PettingZoo's parallel API and its agent-environment cycle."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 from gymnasium import Space
+from pettingzoo import AECEnv, ParallelEnv
 
 from zoo_bridge.adapters.arrays import as_list
+from zoo_bridge.adapters.base import all_or_nothing
 from zoo_bridge.adapters.single import SingleCopyAdapter
 from zoo_bridge.core import Env
-from zoo_bridge.core.errors import of_agent
+from zoo_bridge.core.errors import InvalidActionError, of_agent, unknown_id
+from zoo_bridge.core.node import PyTree
 from zoo_bridge.runner.batch import StepOutput
 from zoo_bridge.runner.views import ObservationBatch
+
+ByAgent = dict[str, Any]
 
 
 class PettingZooAdapter(SingleCopyAdapter):
@@ -80,3 +86,135 @@ def _flattened(info: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield from _flattened(value, f"{prefix}{key}/")
         else:
             yield prefix + key, value
+
+
+class ParallelAdapter(PettingZooAdapter, ParallelEnv):
+    """A game as a `pettingzoo.ParallelEnv`; see `zb.to_parallel`."""
+
+    @all_or_nothing
+    def reset(
+        self, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[ByAgent, ByAgent]:
+        self._check_options(options)
+        output = self._start(seed)
+        self.agents = list(self.possible_agents)
+        return self._observations_and_infos(output)
+
+    @all_or_nothing
+    def step(self, actions: ByAgent) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
+        if self._over and isinstance(actions, Mapping) and not actions:
+            return {}, {}, {}, {}, {}  # as in PettingZoo's own games; `black_death` relies on it
+        self._require_episode()
+        output = self._play(self._checked_actions(actions))
+        observations, infos = self._observations_and_infos(output)
+        rewards, terminated, truncated = self._rewards_and_flags(output)
+        self.agents = [agent for agent in self.agents if not terminated[agent] | truncated[agent]]
+        return observations, rewards, terminated, truncated, infos
+
+    def _checked_actions(self, actions: ByAgent) -> ByAgent:
+        if type(actions) is not dict or [*actions] != self._acting:
+            self._require_acting_agents(actions)
+        checked = {}
+        for agent in self._acting:
+            checked[agent] = self._checked(agent, actions[agent])
+        return checked
+
+    def _require_acting_agents(self, actions: ByAgent) -> None:
+        if not isinstance(actions, Mapping):
+            raise InvalidActionError(
+                f"step takes a dict with an action for each of {self._acting}, not {actions!r}."
+            )
+        if unknown := [agent for agent in actions if agent not in self._seats]:
+            raise InvalidActionError(str(unknown_id("agent", unknown[0], self._seats)))
+        if missing := [agent for agent in self._acting if agent not in actions]:
+            raise InvalidActionError(f"step needs an action for {missing}, who must act now.")
+
+    def _observations_and_infos(self, output: StepOutput) -> tuple[ByAgent, ByAgent]:
+        observed, observations, infos = output.observed, {}, {}
+        has_infos = observed.info or observed.agent_info or observed.mask or self._over
+        for agent in self.agents:
+            typed, observation = self._typed[agent], observed.observation[agent]
+            observations[agent] = typed(observation) if typed.needed else observation
+            infos[agent] = self._info(output, agent) if has_infos else {}
+        if self._acting and not (self.metadata["is_parallelizable"] or self._numeric_infos):
+            for info in infos.values():
+                info["active_agent"] = self._acting[0]
+        return observations, infos
+
+
+class AECAdapter(PettingZooAdapter, AECEnv):
+    """A game as a `pettingzoo.AECEnv`; see `zb.to_aec`."""
+
+    agent_selection: str
+    _held: dict[str, PyTree]
+    _HOST_STATE: ClassVar[Mapping[str, str]] = {
+        **PettingZooAdapter._HOST_STATE,
+        **{name: name for name in ("rewards", "terminations", "truncations", "infos")},
+        "agent_selection": "agent_selection",
+        "skip_agent_selection": "_skip_agent_selection",
+        "cumulative_rewards": "_cumulative_rewards",
+        "waiting": "_waiting",
+        "held": "_held",
+    }
+
+    @all_or_nothing
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
+        self._check_options(options)
+        output = self._start(seed)
+        self.agents = list(self.possible_agents)
+        self._cumulative_rewards = dict.fromkeys(self.agents, 0.0)
+        self._begin_round(output)
+
+    def observe(self, agent: str) -> PyTree:
+        of_agent(self._observation_spaces, agent)
+        return copy.deepcopy(self._observation(self._runner.latest("observe"), agent))
+
+    def last(self, observe: bool = True) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self._runner.require_running("last")
+        return super().last(observe)
+
+    @all_or_nothing
+    def step(self, action: PyTree) -> None:
+        self._runner.require_running("step")
+        if not self.agents:
+            self._require_episode()
+        # PettingZoo's helpers edit these in place.
+        for name in self._HOST_STATE.values():
+            setattr(self, name, copy.copy(getattr(self, name)))
+        agent = self.agent_selection
+        if self.terminations[agent] or self.truncations[agent]:
+            if action is not None:
+                raise InvalidActionError(
+                    f"{agent} is done, so its action must be None: {action!r}."
+                )
+            self._was_dead_step(None)
+            return
+        held = dict(self._held)
+        if agent in self._acting:
+            held[agent] = self._checked(agent, action)
+        if len(self._waiting) > 1:
+            self._held = held
+            self._waiting.pop(0)
+            self._cumulative_rewards[agent] = 0.0
+            self._clear_rewards()
+            self.agent_selection = self._waiting[0]
+            return
+        output = self._play(held)
+        self._cumulative_rewards[agent] = 0.0
+        self._begin_round(output)
+
+    def _begin_round(self, output: StepOutput) -> None:
+        """Hand out a step's results, and line up the agents who choose before the next one."""
+        self.rewards, self.terminations, self.truncations = self._rewards_and_flags(output)
+        self.infos = {agent: self._info(output, agent) for agent in self.agents}
+        for agent, reward in self.rewards.items():
+            # Not in place: a vector reward may already be in a caller's hands.
+            self._cumulative_rewards[agent] = self._cumulative_rewards[agent] + reward
+        live = [a for a in self.agents if not (self.terminations[a] or self.truncations[a])]
+        # In a simultaneous game every live agent has its turn, as conversions to parallel expect.
+        everyone = self.metadata["is_parallelizable"] or not self._acting
+        self._waiting = live if everyone else list(self._acting)
+        self._held = {}
+        self._skip_agent_selection = None
+        self.agent_selection = (self._waiting or self.agents)[0]
+        self._deads_step_first()

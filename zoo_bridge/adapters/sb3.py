@@ -20,7 +20,7 @@ from stable_baselines3.common.vec_env.base_vec_env import (
 from zoo_bridge.adapters import attributes, sb3_boards, sb3_guards
 from zoo_bridge.adapters.arrays import as_list, rows
 from zoo_bridge.adapters.base import all_or_nothing
-from zoo_bridge.adapters.slots import SlotAdapter
+from zoo_bridge.adapters.vectorized import SlotAdapter
 from zoo_bridge.core import Env, TimeStep, Wrapper, learnable
 from zoo_bridge.core.env import Actions, State
 from zoo_bridge.core.errors import IncompatibleError, ResetNeededError

@@ -11,7 +11,7 @@ from gymnasium.vector.utils import batch_space
 from zoo_bridge.adapters import attributes
 from zoo_bridge.adapters.arrays import rows, spread, with_presence
 from zoo_bridge.adapters.base import all_or_nothing
-from zoo_bridge.adapters.slots import SlotAdapter
+from zoo_bridge.adapters.vectorized import SlotAdapter
 from zoo_bridge.core import Env
 from zoo_bridge.core.errors import whole_number
 from zoo_bridge.core.node import PyTree

@@ -9,9 +9,8 @@ from jax import Array
 from zoo_bridge.core.batching import over_copies, when
 from zoo_bridge.core.env import Actions, Env, State, Statistics
 from zoo_bridge.core.errors import InvalidArgumentError
-from zoo_bridge.core.infos import with_added
 from zoo_bridge.core.node import PyTree
-from zoo_bridge.core.timestep import TimeStep
+from zoo_bridge.core.timestep import TimeStep, with_added
 
 T = TypeVar("T")
 

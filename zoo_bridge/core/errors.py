@@ -11,6 +11,8 @@ from typing import TypeVar, cast
 
 import gymnasium
 
+from zoo_bridge import _process
+
 T = TypeVar("T")
 
 
@@ -114,3 +116,14 @@ def real_number(name: str, value: object, minimum: float, maximum: float = math.
             return float(value)
     bounds = f"of at least {minimum}" if maximum == math.inf else f"from {minimum} to {maximum}"
     raise InvalidArgumentError(f"{name} must be a finite number {bounds}, not {value!r}.")
+
+
+def require_own_jax() -> None:
+    """Refuse a forked child, which would wait forever for the threads of its parent's JAX."""
+    if _process.forked_after_jax:
+        raise UnsupportedError(
+            "This process was forked after JAX had started, and JAX would hang in it. Run the "
+            "copies in one process with zb.to_vector or zb.to_sb3, which is also faster, or start "
+            'workers with "spawn": AsyncVectorEnv(context="spawn"), '
+            'SubprocVecEnv(start_method="spawn"), or num_cpus=0 in SuperSuit.'
+        )

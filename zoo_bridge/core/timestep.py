@@ -1,7 +1,7 @@
-"""The record that `reset` and `step` return."""
+"""The record that `reset` and `step` return, and how entries are added to its infos."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -92,3 +92,16 @@ jax.tree_util.register_pytree_with_keys(
     lambda step: ([(jax.tree_util.GetAttrKey(name), vars(step)[name]) for name in _FIELDS], None),
     _unflatten,
 )
+
+
+def free_key(key: str, taken: Container[str]) -> str:
+    """`key` with as many `"game_"` prefixes as it needs to differ from all that are `taken`."""
+    key = f"game_{key}"
+    return free_key(key, taken) if key in taken else key
+
+
+def with_added(info: Mapping[str, PyTree], additions: Mapping[str, PyTree]) -> dict[str, PyTree]:
+    """`info` and `additions` in one dict. An entry of `info` that is in the way is renamed."""
+    taken = {*info, *additions}
+    moved = {free_key(key, taken) if key in additions else key: info[key] for key in info}
+    return {**moved, **additions}

@@ -23,7 +23,7 @@ from zoo_bridge.core.node import PyTree, is_key
 from zoo_bridge.core.spaces import device_dtype, map_space, placeholder
 from zoo_bridge.core.wrapper import layers
 from zoo_bridge.wrappers import ActionRepeat, RunningNormalizeObservation
-from zoo_bridge.wrappers._observing import ObservationWrapper
+from zoo_bridge.wrappers._base import ObservationWrapper
 
 # What a wrapper can read and a file is not given, by the fields of `WrappedAgent._unknown`.
 _NOT_GIVEN = {

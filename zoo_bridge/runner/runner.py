@@ -18,10 +18,10 @@ from zoo_bridge.core.errors import (
     InvalidArgumentError,
     ResetNeededError,
     StorageError,
+    require_own_jax,
     unknown_id,
     whole_number,
 )
-from zoo_bridge.core.forking import require_own_jax
 from zoo_bridge.core.memory import bytes_of, require_memory
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.seeds import Seeds, origin_of, seeds_per_copy

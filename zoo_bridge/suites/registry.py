@@ -29,10 +29,10 @@ from zoo_bridge.core.errors import (
     MissingExtraError,
     UnknownIdError,
     import_extra,
+    require_own_jax,
     unknown_id,
     whole_number,
 )
-from zoo_bridge.core.forking import require_own_jax
 from zoo_bridge.core.node import HostOnly
 from zoo_bridge.core.sessions import is_pure
 from zoo_bridge.core.wrapper import layers

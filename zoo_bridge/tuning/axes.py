@@ -6,8 +6,7 @@ import math
 import jax.numpy as jnp
 from jax import lax
 
-from zoo_bridge.tuning.lanes import StoredArray, arranged, places, without
-from zoo_bridge.tuning.operation import Operation, Rule
+from zoo_bridge.tuning.lanes import Operation, Rule, StoredArray, arranged, places, without
 
 _ELEMENTWISE = (
     *("abs", "neg", "sign", "add", "sub", "mul", "div", "rem", "max", "min", "clamp"),

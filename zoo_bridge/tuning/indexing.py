@@ -11,8 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from zoo_bridge.core.node import is_key
-from zoo_bridge.tuning.lanes import Order, StoredArray, arranged, places, without
-from zoo_bridge.tuning.operation import Operation, Rule
+from zoo_bridge.tuning.lanes import Operation, Order, Rule, StoredArray, arranged, places, without
 
 _MOST_COMPARED = 64
 

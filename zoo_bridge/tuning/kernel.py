@@ -26,7 +26,7 @@ from zoo_bridge._compat import (
 )
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.tuning import axes, indexing, threefry
-from zoo_bridge.tuning.operation import bind
+from zoo_bridge.tuning.lanes import bind
 from zoo_bridge.tuning.options import tuned_jit, tuning_wanted, without_collecting
 from zoo_bridge.tuning.survey import (
     equations,

@@ -1,17 +1,17 @@
-"""Arrays that are stored with the axis of copies last.
+"""Arrays that are stored with the axis of copies last, and operations on them.
 
 XLA's CPU code is vectorized along the last axis only. Under `vmap` that is a game's own axis of
 two coordinates or three agents, and the processor's lanes stay empty.
 """
 
 import dataclasses
-from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from zoo_bridge._compat import Literal, Var
+from zoo_bridge._compat import JaxprEqn, Literal, Var
 
 Order = tuple[int, ...]
 T = TypeVar("T")
@@ -89,3 +89,46 @@ class StoredArray:
     @property
     def varying(self) -> set[int]:
         return {axis for axis, size in enumerate(self.shape) if size > 1} - self.uniform
+
+
+def bind(equation: JaxprEqn, operands: Sequence[Array], **changes: object) -> list[Array]:
+    """The results of a traced operation for these operands, with some parameters changed."""
+    primitive = equation.primitive
+    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params | changes))
+    return results if primitive.multiple_results else [results]
+
+
+class Operation(NamedTuple):
+    equation: JaxprEqn
+    operands: Sequence[StoredArray]
+    copies: int | None
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.equation.params
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the first result."""
+        return shape_of(self.equation.outvars[0])
+
+    @property
+    def order(self) -> Order:
+        """How the first result is to be stored."""
+        return order_of(self.shape, self.copies)
+
+    def run(
+        self, operands: Sequence[Array], order: Order | None, **changes: object
+    ) -> list[StoredArray]:
+        """JAX's own operation on stored operands, whose results then have that `order`."""
+        return [
+            StoredArray.of(result) if order is None else StoredArray(result, order)
+            for result in bind(self.equation, operands, **changes)
+        ]
+
+    def unchanged(self) -> list[StoredArray]:
+        """Run the operation as it was traced. This is the rule for those without a faster one."""
+        return self.run([operand.value for operand in self.operands], None)
+
+
+Rule = Callable[[Operation], list[StoredArray]]

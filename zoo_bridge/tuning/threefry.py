@@ -12,8 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from zoo_bridge.tuning.lanes import Order, StoredArray
-from zoo_bridge.tuning.operation import Operation, Rule
+from zoo_bridge.tuning.lanes import Operation, Order, Rule, StoredArray
 
 _IMPL = "threefry2x32"
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)

@@ -1,10 +1,9 @@
 """Pure, jittable transformations of an environment."""
 
-from zoo_bridge.wrappers.action_repeat import ActionRepeat
 from zoo_bridge.wrappers.actions import ClipActions, RescaleActions
 from zoo_bridge.wrappers.agent_id import AddIDToObs
 from zoo_bridge.wrappers.centralize import Centralize
-from zoo_bridge.wrappers.drivers import AutoReset, VecEnv
+from zoo_bridge.wrappers.episodes import ActionRepeat, AutoReset, TimeLimit, VecEnv
 from zoo_bridge.wrappers.flatten import FlattenObservation
 from zoo_bridge.wrappers.frame_stack import FrameStack
 from zoo_bridge.wrappers.masking import MaskInObservation
@@ -14,7 +13,6 @@ from zoo_bridge.wrappers.padding import PadSpaces
 from zoo_bridge.wrappers.rewards import LinearizeReward, NormalizeVecReward
 from zoo_bridge.wrappers.running_observation import RunningNormalizeObservation
 from zoo_bridge.wrappers.statistics_file import load_statistics, save_statistics
-from zoo_bridge.wrappers.time_limit import TimeLimit
 
 __all__ = [
     "ActionRepeat",

@@ -11,7 +11,7 @@ from gymnasium.spaces import Box, Dict, Tuple
 from zoo_bridge.core import Env, TimeStep
 from zoo_bridge.core.errors import IncompatibleError, whole_number
 from zoo_bridge.core.node import ArrayT, PyTree
-from zoo_bridge.wrappers._observing import ObservationWrapper
+from zoo_bridge.wrappers._base import ObservationWrapper
 from zoo_bridge.wrappers._spaces import in_dtype, require_room, with_bounds
 from zoo_bridge.wrappers.masking import refuse_outside_mask
 

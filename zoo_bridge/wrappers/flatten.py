@@ -14,7 +14,7 @@ from zoo_bridge.core.env import State
 from zoo_bridge.core.masks import component_sizes
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import bounds, map_space, space_leaves
-from zoo_bridge.wrappers._observing import ObservationWrapper
+from zoo_bridge.wrappers._base import ObservationWrapper
 from zoo_bridge.wrappers._spaces import float_box
 from zoo_bridge.wrappers.masking import refuse_outside_mask
 

@@ -9,8 +9,7 @@ from zoo_bridge.core import Env, TimeStep, Wrapper
 from zoo_bridge.core.errors import IncompatibleError
 from zoo_bridge.core.masks import component_sizes, full_mask, playable_mask
 from zoo_bridge.core.node import PyTree
-from zoo_bridge.wrappers._observing import ObservationWrapper
-from zoo_bridge.wrappers._order import refuse_outside, refuse_second
+from zoo_bridge.wrappers._base import ObservationWrapper, refuse_outside, refuse_second
 from zoo_bridge.wrappers._spaces import MASK_KEY
 
 

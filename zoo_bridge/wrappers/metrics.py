@@ -13,9 +13,9 @@ from numpy.typing import ArrayLike
 from zoo_bridge.core import Env, StatefulWrapper, TimeStep, WrapperState
 from zoo_bridge.core.env import Actions, State
 from zoo_bridge.core.errors import InvalidArgumentError, whole_number
-from zoo_bridge.core.infos import with_added
 from zoo_bridge.core.node import PyTree, stored_as
-from zoo_bridge.wrappers._order import refuse_second
+from zoo_bridge.core.timestep import with_added
+from zoo_bridge.wrappers._base import refuse_second
 
 
 @stored_as("reward", "length", "last_reward", "last_length", "total", "over")

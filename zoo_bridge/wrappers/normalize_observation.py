@@ -12,7 +12,7 @@ from zoo_bridge.core import Env, TimeStep
 from zoo_bridge.core.env import State
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import SpacePath, map_space
-from zoo_bridge.wrappers._observing import ObservationWrapper
+from zoo_bridge.wrappers._base import ObservationWrapper
 from zoo_bridge.wrappers._spaces import float_box, has_bounds, interval, measurements, rebuild
 
 

@@ -15,7 +15,7 @@ from zoo_bridge.core.errors import IncompatibleError, of_agent
 from zoo_bridge.core.masks import component_sizes, full_mask
 from zoo_bridge.core.node import ArrayT, PyTree
 from zoo_bridge.core.spaces import SpacePath, bounds, device_dtype, map_space, space_leaves
-from zoo_bridge.wrappers._observing import ObservationWrapper
+from zoo_bridge.wrappers._base import ObservationWrapper
 from zoo_bridge.wrappers._spaces import in_dtype, rebuild, with_bounds
 from zoo_bridge.wrappers.actions import clip_to
 from zoo_bridge.wrappers.masking import refuse_outside_mask

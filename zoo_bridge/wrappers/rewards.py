@@ -10,10 +10,9 @@ from zoo_bridge._compat import is_tracer
 from zoo_bridge.core import Env, TimeStep, Wrapper, WrapperState
 from zoo_bridge.core.env import Actions, State
 from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, real_number
-from zoo_bridge.core.infos import with_added
-from zoo_bridge.wrappers._moments import countable, merged
-from zoo_bridge.wrappers._order import refuse_outside
-from zoo_bridge.wrappers._running import WHOLE, Running, RunningWrapper
+from zoo_bridge.core.timestep import with_added
+from zoo_bridge.wrappers._base import refuse_outside
+from zoo_bridge.wrappers._running import WHOLE, Running, RunningWrapper, countable, merged
 from zoo_bridge.wrappers._spaces import unbounded
 
 

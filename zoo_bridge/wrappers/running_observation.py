@@ -14,8 +14,7 @@ from zoo_bridge.core.errors import IncompatibleError, of_agent, real_number
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.normalizer import Normalizer
 from zoo_bridge.core.spaces import SpacePath, map_space, space_leaves
-from zoo_bridge.wrappers._moments import Moments, countable, merged
-from zoo_bridge.wrappers._running import Running, RunningWrapper
+from zoo_bridge.wrappers._running import Moments, Running, RunningWrapper, countable, merged
 from zoo_bridge.wrappers._spaces import measurements
 
 

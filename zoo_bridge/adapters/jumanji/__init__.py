@@ -35,6 +35,6 @@ def to_jumanji(env: Env, global_state: bool = False) -> "JumanjiView":
 def space_to_spec(space: Space, name: str = "") -> "Spec":
     """The Jumanji spec of a Gymnasium space's values, in the dtypes that they have in JAX."""
     import_extra("jumanji", "jumanji", "space_to_spec")
-    from zoo_bridge.adapters.jumanji.specs import spec_of
+    from zoo_bridge.adapters.jumanji.view import spec_of
 
     return spec_of(space, name)

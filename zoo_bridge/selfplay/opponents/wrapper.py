@@ -15,8 +15,8 @@ from zoo_bridge.core import Env, StatefulWrapper, TimeStep, WrapperState
 from zoo_bridge.core.batching import copy_index
 from zoo_bridge.core.env import Actions, State
 from zoo_bridge.core.errors import IncompatibleError, OpponentError, of_agent, whole_number
-from zoo_bridge.core.infos import with_added
 from zoo_bridge.core.node import PyTree
+from zoo_bridge.core.timestep import with_added
 from zoo_bridge.core.wrapper import layers
 from zoo_bridge.pools import PolicySource, Population
 from zoo_bridge.pools.teams import TeamsLike, first_shapes, require_bare, unstacked
