@@ -26,10 +26,9 @@ from zoo_bridge.core.memory import is_exhaustion
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.seeds import Seeds
 from zoo_bridge.core.timestep import free_key
-from zoo_bridge.runner import Runner
+from zoo_bridge.runner import Runner, checkpoint
 from zoo_bridge.runner.batch import StepOutput
 from zoo_bridge.runner.views import ObservationBatch
-from zoo_bridge.storage import states
 
 RENDER_MODES = ("human", "rgb_array")
 # The infos that SB3, Gymnasium and SuperSuit write and read. Each adapter can end up under them.
@@ -109,7 +108,7 @@ class Adapter:
         """
         saved = self._runner.saved()
         host = {key: copy.deepcopy(getattr(self, name)) for key, name in self._HOST_STATE.items()}
-        return states.versioned(adapter=type(self).__name__, host=host, **saved)
+        return checkpoint.versioned(adapter=type(self).__name__, host=host, **saved)
 
     def set_state(
         self, state: Mapping[str, Any], *, trust: bool = False, other_game: bool = False
@@ -129,7 +128,7 @@ class Adapter:
             raise InvalidArgumentError(
                 f"trust and other_game must be True or False, not {trust!r} and {other_game!r}."
             )
-        state = states.migrated(state)
+        state = checkpoint.migrated(state)
         try:
             if state["host"].keys() != self._HOST_STATE.keys():
                 raise IncompatibleError(

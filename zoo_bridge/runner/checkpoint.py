@@ -1,4 +1,4 @@
-"""A runner's part of a saved state, in builtins and NumPy arrays. docs/resuming.md has the keys."""
+"""An adapter's saved state, in builtins and NumPy arrays. docs/resuming.md has the keys."""
 
 import contextlib
 import functools
@@ -17,7 +17,10 @@ from zoo_bridge.core.node import _same
 from zoo_bridge.core.sessions import Session, bare_state, is_pure, with_bare_state
 from zoo_bridge.core.wrapper import layers
 from zoo_bridge.runner.state import RunnerState
-from zoo_bridge.storage import pickles, pytrees
+from zoo_bridge.storage import pickles, pytrees, upgrade
+from zoo_bridge.storage.documents import Format
+
+_STATE = Format("zoo_bridge.state", 3, dict, upgrade.STATE)
 
 # `set_params` may change more than traced values: attributes outside `data_fields`, or the keys of
 # a dict. To find those changes, a runner keeps the layers as they were built, by their depth.
@@ -35,8 +38,20 @@ class HasOpponents(Protocol):
     def _saved_opponents(self, state: State) -> dict[str, Any]: ...
 
     def _with_saved_opponents(
-        self, saved: Mapping[str, Any], state: State
+        self, saved: Mapping[str, Any], state: State, trust: bool
     ) -> tuple[Self, State]: ...
+
+
+def versioned(**fields: object) -> dict[str, Any]:
+    """A state with these fields."""
+    return _STATE.document(fields)
+
+
+def migrated(state: object) -> dict[str, Any]:
+    """The fields of a state of any version, as this version has them."""
+    if not isinstance(state, Mapping) or state.get("format") != _STATE.name:
+        raise StorageError(f"This {type(state).__name__} is not a state from get_state().")
+    return _STATE.parse(state, "The state")
 
 
 def save(state: RunnerState, originals: Originals, session: Session) -> dict[str, Any]:
@@ -195,7 +210,7 @@ def _restored(
         env, inner = _restored(stack[1:], saved[1:], layer.inner_state(games), trust)
         layer, games = layer.replace(env=env), layer.with_inner_state(games, inner)
     if isinstance(layer, HasOpponents):
-        return layer._with_saved_opponents({**own["opponents"], "trust": trust}, games)
+        return layer._with_saved_opponents(own["opponents"], games, trust)
     values = {
         name: pytrees.with_leaves(
             getattr(layer, name), own["parameters"].get(key, {}), f"{key} of {layer.name}"

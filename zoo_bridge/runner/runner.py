@@ -33,7 +33,6 @@ from zoo_bridge.runner.placement import Devices, Placement
 from zoo_bridge.runner.program import Actor, Layout, StepSummary
 from zoo_bridge.runner.state import RunnerState, Seeding
 from zoo_bridge.runner.views import View
-from zoo_bridge.storage import states
 
 MAX_COPIES = 2**22
 
@@ -192,8 +191,8 @@ class Runner:
                 "RunningNormalizeObservation."
             )
         statistics = current if statistics is None else statistics
-        for name in statistics.keys() - current.keys():
-            raise unknown_id("statistic", name, current)
+        if unknown := [name for name in statistics if name not in current]:
+            raise unknown_id("statistic", unknown[0], current)
         self._state = self._open().with_statistics(statistics, frozen)
 
     def change_env(self, change: Callable[[Env], Env]) -> None:
@@ -267,7 +266,7 @@ class Runner:
     def __getstate__(self) -> dict[str, Any]:
         state = self._state
         view, copies, mode, placement = state.program.layout
-        return states.versioned(
+        return checkpoint.versioned(
             layout=(view, copies, mode, len(placement.devices), placement.handed_out),
             # Suites keep lambdas in their environments, which the standard pickler refuses.
             env=cloudpickle.dumps((state.env, self._originals)),
@@ -279,7 +278,7 @@ class Runner:
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         require_own_jax()
-        if saved["version"] != states.versioned()["version"]:
+        if saved["version"] != checkpoint.versioned()["version"]:
             raise StorageError(
                 "This adapter was pickled by another release of zoo_bridge. Load it there, save "
                 "its get_state(), and pass that to set_state() of a new adapter."

@@ -1,8 +1,9 @@
-"""What it takes to read the runs and leagues of earlier releases."""
+"""What it takes to read the runs, leagues and states of earlier releases."""
 
 import contextlib
 import csv
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -99,3 +100,97 @@ def _pool_files(folder: Path, name: str, own_ids: str) -> list[str]:
 
 def _read(path: Path) -> Any:
     return load_json(read_limited(path, MAX_DOCUMENT_BYTES), str(path))
+
+
+# A state of version 1 used the names that private fields then had.
+_OUTPUT_KEYS = {"sight": "observed", "outcome": "feedback", "final": "final"}
+_EPISODE_KEYS = {
+    "copy": "copy",
+    "turn": "rotation",
+    "serials": "opponents",
+    "memories": "hidden_states",
+    "last": "timestep",
+    "owed": "unpaid_rewards",
+    "returns": "returns",
+    "redealt": "skipped",
+    "fault": "fault",
+}
+
+
+def _state_from_version_1(fields: dict[str, Any]) -> dict[str, Any]:
+    runner, made_for = fields["runner"], fields["runner"]["made_for"]
+    config = {
+        "game": re.sub(r"^<LearnableSpaces(.*)>$", r"\1", made_for["the game"], flags=re.DOTALL),
+        "time_limit": made_for["the time limit"],
+        "limit_may_be_unmoved": True,
+        "num_envs": made_for["num_envs"],
+        "autoreset_mode": made_for["autoreset_mode"],
+    }
+    return {
+        "adapter": fields["adapter"],
+        "host": {name.lstrip("_"): value for name, value in fields["host"].items()},
+        "config": config,
+        "layers": _state_layers(runner["settings"]),
+        "seeding": runner["seeding"],
+        "copies": _with_episode_keys(runner["copies"]),
+        "output": {_OUTPUT_KEYS[key]: part for key, part in runner["report"].items()},
+    }
+
+
+def _with_episode_keys(tree: Any) -> Any:
+    if not isinstance(tree, Mapping):
+        return tree
+    keys = _EPISODE_KEYS if tree.keys() == _EPISODE_KEYS.keys() else {}
+    return {keys.get(key, key): _with_episode_keys(part) for key, part in tree.items()}
+
+
+def _state_layers(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Version 1 nested each layer in the one around it."""
+    inner = _state_layers(settings["env"]) if "env" in settings else []
+    if isinstance(settings.get("seating"), Mapping):
+        pools = [
+            {
+                serial: {key: one[key] for key in ("id", "uid", "group")}
+                | {"file": None, "pickle": one["policy"]}
+                for serial, one in pool.items()
+            }
+            for pool in settings["pools"]
+        ]
+        pins = {"pins": settings["pins"]["wishes"], "pin_table": settings["pins"]["table"]}
+        return [{"opponents": {"seating": settings["seating"], "pools": pools, **pins}}, *inner]
+    renamed = {"_start": "initial_moments", "_first_total": "initial_steps"}
+    parameters = {name: arrays for name, arrays in settings.items() if name != "env"}
+    return [{"parameters": {renamed.get(k, k): v for k, v in parameters.items()}}, *inner]
+
+
+def _state_from_version_2(fields: dict[str, Any]) -> dict[str, Any]:
+    """Version 2 knew its game by name alone."""
+    return fields | {"signature": None}
+
+
+STATE: dict[int, Migration] = {1: _state_from_version_1, 2: _state_from_version_2}
+
+# Version 1 pickled every opponent. By the path of each of our classes: which kind of object it is,
+# and the attributes from which that is built anew. A "record" is a dict of all its attributes.
+PICKLED_POLICIES: dict[str, tuple[str, ...]] = {
+    f"zoo_bridge.{path}": recipe
+    for path, recipe in {
+        "core.normalizer.Normalizer": ("normalizer", "mean", "variance", "clip", "epsilon"),
+        "policies.lookup.LookupPolicy": (
+            "lookup",
+            "codes",
+            "choices",
+            "num_actions",
+            "start",
+            "parents",
+        ),
+        "policies.normalized._NormalizedNetwork": ("normalized", "policy", "normalizer"),
+        "policies.normalized._Traced": ("normalized", "policy", "normalizer"),
+        "policies.sb3.architecture.Actions": ("record",),
+        "policies.sb3.architecture.Architecture": ("record",),
+        "policies.sb3.architecture.Input": ("record",),
+        "policies.sb3.architecture.Interface": ("record",),
+        "policies.sb3.network.SB3Policy": ("sb3", "architecture", "weights"),
+        "policies.simple.RandomPolicy": ("random",),
+    }.items()
+}

@@ -24,7 +24,15 @@ from zoo_bridge.selfplay.opponents.policy_stack import PolicyStack
 from zoo_bridge.selfplay.opponents.seating import Seating
 from zoo_bridge.selfplay.opponents.sync import Pin, Pins, SyncedPool
 from zoo_bridge.selfplay.opponents.turns import Episode
-from zoo_bridge.storage import pickles
+from zoo_bridge.storage import pickles, upgrade
+
+_KINDS: dict[str, Callable[..., object]] = {
+    "lookup": LookupPolicy,
+    "normalized": NormalizedPolicy,
+    "normalizer": Normalizer,
+    "random": RandomPolicy,
+    "sb3": SB3Policy.from_version_1,
+}
 
 
 class SavedOpponent(TypedDict):
@@ -57,7 +65,11 @@ def save(
 
 
 def restore(
-    saved: Mapping[str, Any], seating: Seating, pools: Sequence[SyncedPool], episodes: Episode
+    saved: Mapping[str, Any],
+    seating: Seating,
+    pools: Sequence[SyncedPool],
+    episodes: Episode,
+    trust: bool,
 ) -> tuple[tuple[SyncedPool, ...], Pins, Episode]:
     """The pools with all saved opponents, and the pins and `episodes` in their numbering."""
     if saved["seating"] != _described(seating):
@@ -66,7 +78,7 @@ def restore(
             f"OpponentWrapper has {_described(seating)}. Build it as the saved one was."
         )
     found = [
-        _entries_by_old_serial(pool, own, saved["trust"])
+        _entries_by_old_serial(pool, own, trust)
         for pool, own in zip(pools, saved["pools"], strict=True)
     ]
     pools = tuple(pool.including(own.values()) for pool, own in zip(pools, found, strict=True))
@@ -133,7 +145,8 @@ def _revived(synced: SyncedPool, saved: SavedOpponent, trust: bool) -> Entry:
         policy = decode_policy(saved["file"], saved["id"])
     elif saved["pickle"] is not None:
         what = f"The state's opponent {saved['id']!r}, which this pool lacks,"
-        policy = pickles.load(saved["pickle"], what, trust, _version_1_builders())
+        builders = dict.fromkeys(upgrade.PICKLED_POLICIES, _own_policy)
+        policy = pickles.load(saved["pickle"], what, trust, builders)
     else:
         raise IncompatibleError(
             f"A saved game is running against {saved['id']!r}, which this pool does not hold and "
@@ -143,30 +156,12 @@ def _revived(synced: SyncedPool, saved: SavedOpponent, trust: bool) -> Entry:
     return Entry(saved["id"], policy, synced.pool._new_serial(), uid=saved["uid"])
 
 
-def _version_1_builders() -> dict[str, pickles.Builder]:
-    """Version 1 pickled every policy. Our own kinds are built anew from their attributes."""
-
-    def calling(make: Callable[..., object], *names: str) -> pickles.Builder:
-        return lambda node, build: make(*(build(node.state[name]) for name in names))
-
-    def as_dict(node: pickles.Pickled, build: Callable[[Any], Any]) -> Any:
+def _own_policy(node: pickles.Pickled, build: Callable[[Any], Any]) -> object:
+    """One of our own objects, built anew from the attributes in its pickle."""
+    kind, *names = upgrade.PICKLED_POLICIES[node.path]
+    if kind == "record":
         return build(node.state)
-
-    records = ("Actions", "Architecture", "Input", "Interface")
-    normalized = calling(NormalizedPolicy, "policy", "normalizer")
-    lookup = calling(LookupPolicy, "codes", "choices", "num_actions", "start", "parents")
-    builders = {
-        **{f"policies.sb3.architecture.{name}": as_dict for name in records},
-        "policies.sb3.network.SB3Policy": calling(
-            SB3Policy.from_version_1, "architecture", "weights"
-        ),
-        "policies.simple.RandomPolicy": calling(RandomPolicy),
-        "policies.lookup.LookupPolicy": lookup,
-        "policies.normalized._Traced": normalized,
-        "policies.normalized._NormalizedNetwork": normalized,
-        "core.normalizer.Normalizer": calling(Normalizer, "mean", "variance", "clip", "epsilon"),
-    }
-    return {f"zoo_bridge.{path}": builder for path, builder in builders.items()}
+    return _KINDS[kind](*(build(node.state[name]) for name in names))
 
 
 def _renumber(serials: np.ndarray, entries: Mapping[int, Entry]) -> None:

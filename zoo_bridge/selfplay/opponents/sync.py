@@ -25,7 +25,7 @@ class _History:
     """What all versions of a `SyncedPool` share, since a caller may refresh any of them."""
 
     newest: PolicyStack
-    # Handed to callers who do not show their games, and so possibly still in play.
+    # Kept because `refreshed()` got no state, so an episode may still use them.
     lent: dict[int, Entry] = dataclasses.field(default_factory=dict)
 
 

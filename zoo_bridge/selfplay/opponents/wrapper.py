@@ -310,9 +310,11 @@ class OpponentWrapper(StatefulWrapper):
         return checkpoint.save(self._seating, self._pools, self._pins, state.own)
 
     def _with_saved_opponents(
-        self, saved: Mapping[str, Any], state: WrapperState
+        self, saved: Mapping[str, Any], state: WrapperState, trust: bool
     ) -> tuple[Self, WrapperState]:
-        pools, pins, episodes = checkpoint.restore(saved, self._seating, self._pools, state.own)
+        pools, pins, episodes = checkpoint.restore(
+            saved, self._seating, self._pools, state.own, trust
+        )
         return self.replace(_pools=pools, _pins=pins), self._kept(state.inner, episodes)
 
 
