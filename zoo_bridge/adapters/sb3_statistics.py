@@ -54,7 +54,7 @@ class StatisticsAsVecNormalize(VecNormalize):
         self.old_obs, self.old_reward = cast(np.ndarray, results[0]), results[1]
         return results
 
-    @property
+    @property  # type: ignore[override]
     def obs_rms(self) -> Moments:
         return _as_moments(self.get_statistics()["observation"])
 
@@ -62,7 +62,7 @@ class StatisticsAsVecNormalize(VecNormalize):
     def obs_rms(self, moments: Moments) -> None:
         self._borrow("observation", moments)
 
-    @property
+    @property  # type: ignore[override]
     def ret_rms(self) -> Moments:  # type: ignore[override]
         reward = self.get_statistics().get("reward")
         return RunningMeanStd() if reward is None else _as_moments(reward)
@@ -129,7 +129,7 @@ class StatisticsAsVecNormalize(VecNormalize):
             for field in _FIELDS
         }
         own = self.get_statistics()[name]
-        same_tree = jax.tree.structure(given) == jax.tree.structure(own)
+        same_tree = jax.tree.structure(given) == jax.tree.structure(own)  # type: ignore[operator]
         # `EvalCallback` may be given the training environment itself, which must go on counting.
         if not (same_tree and jax.tree.all(jax.tree.map(np.array_equal, given, own))):
             self.venv.set_statistics({name: given}, frozen=True)

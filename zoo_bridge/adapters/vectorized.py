@@ -76,6 +76,7 @@ class VectorizedAdapter(Adapter):
     def _play(self, actions: PyTree) -> tuple[StepOutput, dict[str, Any] | None]:
         """The step's output and, if a copy has ended, the last infos that the host has."""
         self._runner.require_running("step")
+        last: dict[str, Any] | None
         if isinstance(self._arrays, JaxArrays):
             ready = self._arrays.as_given(self._row_actions, actions, self.num_envs)
             if ready is None or self._strict:

@@ -168,7 +168,7 @@ def _shapes(layer: Env) -> dict[tuple[Any, ...], tuple[int, ...]]:
         with contextlib.suppress(TypeError, ValueError):  # a dict whose keys JAX cannot sort
             for path, leaf in jax.tree.leaves_with_path({name: value}):
                 if isinstance(leaf, Number | np.generic | np.ndarray | jax.Array):
-                    shapes[path] = np.shape(leaf)
+                    shapes[path] = getattr(leaf, "shape", ())
     return shapes
 
 

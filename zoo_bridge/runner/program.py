@@ -222,7 +222,8 @@ class Program:
         self, env: Env, old: CopyState, actions: PyTree, wanted: ArrayLike = np.True_
     ) -> tuple[CopyState, StepOutput]:
         def step(shared: tuple[Env, Array], own: PyTree) -> tuple[CopyState, StepOutput]:
-            return self._batch(shared[0]).step(*own, self._output_shapes.observed, shared[1])
+            batch, like = self._batch(shared[0]), self._output_shapes.observed
+            return batch.step(own[0], own[1], like, shared[1])
 
         by_copy = _reshaped(actions, self._action_shapes)
         copies, output = self.layout.placement.on_each(step)((env, wanted), (old, by_copy))
