@@ -1,6 +1,6 @@
 """Predators and prey take turns to train, each against a pool of the other's snapshots.
 
-python examples/predator_prey.py --rounds 4
+python examples/predator_prey.py --rounds 8
 """
 
 import argparse
@@ -22,6 +22,8 @@ def caught_or_escaped(returns, seat):
 
 
 def make_learner(env, slots, seed):
+    # On rewards of 10 a touch, the critic's loss would use up all of the clipped gradient.
+    env = zb.wrappers.NormalizeVecReward(env, gamma=0.9)
     venv = zb.to_sb3(env, num_envs=max(1, slots // len(env.agents)))
     return FusedPPO(
         "MlpPolicy",
@@ -31,7 +33,9 @@ def make_learner(env, slots, seed):
         n_epochs=3,
         learning_rate=2e-3,
         gamma=0.9,
+        gae_lambda=0.9,
         ent_coef=0.01,
+        policy_kwargs={"activation_fn": torch.nn.ReLU},
         seed=seed,
         device="cpu",
     )
@@ -56,7 +60,7 @@ def train(game, rounds, steps, slots, seed):
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=8)
     parser.add_argument("--steps", type=int, default=96_000, help="for each side in each round")
     parser.add_argument("--slots", type=int, default=192, help="agents that learn at once")
     parser.add_argument("--episodes", type=int, default=4000, help="for the final table")
@@ -69,15 +73,16 @@ def main(arguments=None):
     catches = {}
     for hunter in ("random", pools[PREDATORS].ids[-1]):
         for hunted in ("random", pools[PREY].ids[-1]):
-            prey = {PREY: pools[PREY][hunted]}
+            predators = {PREDATORS: pools[PREDATORS][hunter]}
             result = evaluate(
-                game, pools[PREDATORS][hunter], prey, options.episodes, outcome=caught_or_escaped
+                game, pools[PREY][hunted], predators, options.episodes, outcome=caught_or_escaped
             )
-            low, high = result.win_interval
-            catches[hunter, hunted] = result.win_rate
+            low, high = result.loss_interval
+            catches[hunter, hunted] = result.loss_rate
+            # The prey also pays for leaving the arena, so only its return shows all that it learnt.
             print(
-                f"Predators {hunter} catch prey {hunted} in {result.win_rate:.1%} of games "
-                f"({low:.1%} to {high:.1%})"
+                f"Predators {hunter} catch prey {hunted} in {result.loss_rate:.1%} of games "
+                f"({low:.1%} to {high:.1%}), and the prey's return is {result.mean_return:.1f}"
             )
     return catches
 

@@ -1,4 +1,4 @@
-"""The self-play examples  at a small size, and what they learn."""
+"""The self-play examples at a small size, and what they learn."""
 
 import itertools
 import re
@@ -67,6 +67,13 @@ def test_connect_four_beats_random_play_and_its_early_self(seed):
 
 
 @pytest.mark.learning
-def test_predators_learn_to_catch_random_prey():
-    untrained, _, hunting, _ = example("predator_prey").values()
+def test_predators_and_prey_both_improve(capsys):
+    untrained, _, hunting, both = example("predator_prey", "--seed", 1).values()
+    printed = capsys.readouterr().out
+    print(printed)
     assert hunting > untrained + 0.2
+    assert both < hunting - 0.1
+    # Random predators seldom touch any prey, so against them the gain is in staying in the arena.
+    wandering, fleeing, hunted, escaping = map(float, re.findall(r"return is (\S+)", printed))
+    assert fleeing > wandering + 5
+    assert escaping > hunted + 20
