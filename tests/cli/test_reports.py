@@ -284,6 +284,26 @@ def first_action(params, observation, mask, key):
     return params
 
 
+@pytest.mark.sweep
+def test_a_run_against_a_script_has_its_scores_without_payoffs(tmp_path):
+    script = JaxPolicy(first_action, np.int32(0))
+    train("zoo/matrix", tmp_path, 64, against=script, side="player_0", episodes=8, **SMALL)
+    report = noted(tmp_path)
+    assert ("no payoffs" in report.notes[0], "return" in report.summaries[0].final) == (True, True)
+
+
+@pytest.mark.sweep
+def test_unequal_sides_are_compared_side_by_side(tmp_path):
+    options = {"payoffs": [[0, -1, 0], [1, 0, 1]]}
+    for name, steps in [("short", 128), ("long", 2560)]:
+        train("zoo/matrix", tmp_path / name, steps, options=options, episodes=8, **SMALL)
+    report = make_report([tmp_path / "short", tmp_path / "long"], tmp_path / "both.html")
+    met = {one.label: one.final["head_to_head"].mean for one in report.summaries}
+    assert met["long as player_0"] == -met["short as player_1"] > 0.3
+    assert met["long as player_1"] == -met["short as player_0"]
+    assert list(report.differences) == ["steps"]
+
+
 def test_a_pool_says_whom_it_leaves_out_and_has_its_payoffs_as_csv(tmp_path):
     pool = Population("zoo/rock_paper_scissors")
     for index in range(40):

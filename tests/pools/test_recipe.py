@@ -24,7 +24,7 @@ def reloaded(game, folder):
 def test_a_saved_pool_is_scored_on_its_own_game(tmp_path):
     pool = reloaded(GAME, tmp_path / "pool")
     assert nash_conv(pool.recipe.env, pool) == pytest.approx(3)  # twice (5.5 - 1) / 3
-    with pytest.raises(zb.ZooBridgeError, match="5.5.* differs: it has the options {}"):
+    with pytest.raises(zb.ZooBridgeError, match=r"5.5.* differs: it has the options {}"):
         Population.load(tmp_path / "pool", "zoo/matrix")
     with pytest.raises(zb.ZooBridgeError, match="was made for"):
         nash_conv("zoo/matrix", pool)

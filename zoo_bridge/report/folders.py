@@ -251,7 +251,8 @@ def _playable(
 def _with_true_rates(runs: list[Run], lineup: Lineup | None) -> list[Run]:
     """Without the wins that the first release counted by the higher return, in any game."""
     firsts = (score for run in runs for score in run.history[0].scores or ())
-    if not lineup or all(score.win_rate is None for score in firsts) or has_winners(lineup.game):
+    doubtful = any(score.win_rate is not None and score.rating is None for score in firsts)
+    if not (lineup and doubtful) or has_winners(lineup.game):
         return runs
 
     def without_rates(checkpoint: Checkpoint) -> Checkpoint:

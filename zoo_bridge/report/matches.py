@@ -54,8 +54,12 @@ def add_tables(
             played[name] = cross_play(game, pool, episodes, seed, most=most)
             page.sections.append(sections.cross_play_section(played[name], whose))
             continue
-        pools = group.populations().get(None) if None in group.sides else None
-        players = pools or group.every_side()
+        try:
+            shared = group.populations().get(None) if None in group.sides else None
+            players = shared or group.every_side()
+        except (InvalidArgumentError, StorageError) as error:  # a fixed pool needs code, or is lost
+            page.notes.append(f"There are no payoffs{whose}. {error}")
+            continue
         if over_time:
             league = review(game, players, episodes, seed, teams=teams)
             # A run's own ratings come from other games, and a page has one scale.
@@ -160,13 +164,11 @@ def _last_policies(
         for name in names:
             for index, run in enumerate(runs[name]):
                 stored = run.folder.name if lineups[name].kind == "seeds" else LATEST
-                label = stored if len(names) == 1 else f"{name}/{stored}"
+                label = f"{name}/{stored}" if len(names) > 1 else stored
+                label = name if stored == LATEST else label
                 for side, own in sides.items():
-                    read, tags = (
-                        lineups[name].sides[side][stored].read,
-                        {"folder": name, "run": index},
-                    )
-                    own[name if stored == LATEST else label] = Member(read, tags=tags)
+                    read = lineups[name].sides[side][stored].read
+                    own[label] = Member(read, tags={"folder": name, "run": index})
         joined[", ".join(names)] = dataclasses.replace(lineups[names[0]], sides=sides)
     if len(joined) > 1 and not all(map(_are_partners, joined.values())):
         notes.append(

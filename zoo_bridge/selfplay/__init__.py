@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 from zoo_bridge.core.errors import import_extra
 from zoo_bridge.pools import GameRecipe, Population, StrategySpec, validate_meta_data
-from zoo_bridge.pools.matchmaking import Matchmaker
 from zoo_bridge.selfplay import matchmaking
 from zoo_bridge.selfplay.evaluation import Evaluation, evaluate
+from zoo_bridge.selfplay.matchmaking import Matchmaker
 from zoo_bridge.selfplay.opponents import OpponentWrapper, carried_over
 
 if TYPE_CHECKING:

@@ -18,11 +18,9 @@ from zoo_bridge.core.errors import (
 from zoo_bridge.core.wrapper import layers
 from zoo_bridge.policies.sb3.training import training_adapter
 from zoo_bridge.pools import LATEST, Folder, Population
-from zoo_bridge.pools.matchmaking import Matchmaker, make_matchmaker
+from zoo_bridge.selfplay.matchmaking import Matchmaker, make_matchmaker
 from zoo_bridge.selfplay.opponents import OpponentWrapper
-
-# Up to format version 2, the results were this attachment of the pool that the learner met.
-_EARLIER_RESULTS = "matchmaker"
+from zoo_bridge.storage.upgrade import EARLIER_MATCHMAKER
 
 
 class _LiveResults(Mapping[str, Any]):
@@ -110,7 +108,7 @@ class SelfPlayCallback(BaseCallback):
         self._attachment = f"matchmaker against {met}"
         earlier = pool.attachments.get(self._attachment)
         if earlier is None and len(pool):  # an empty pool's learner has played nobody yet
-            earlier = self.opponents.attachments.get(_EARLIER_RESULTS)
+            earlier = self.opponents.attachments.get(EARLIER_MATCHMAKER)
         if earlier is not None and isinstance(matchmaker, str):
             self.matchmaker.set_state(earlier)
         elif earlier is not None and not self.matchmaker._results.played:

@@ -15,6 +15,8 @@ from zoo_bridge.storage.files import read_limited
 WITH_WRAPPERS = ", with its wrappers"
 # A league that began with these defaults keeps them.
 ORACLE_PPO_IN_VERSION_1 = {"n_steps": 16, "batch_size": 512, "n_epochs": 4, "learning_rate": 3e-3}
+# Up to version 2, a matchmaker's results were this attachment of the pool that the learner met.
+EARLIER_MATCHMAKER = "matchmaker"
 
 
 def _run_from_version_1(fields: dict[str, Any]) -> dict[str, Any]:

@@ -8,22 +8,6 @@ from zoo_bridge.pools.matchmaking.bandits import UCB, Boltzmann, EpsilonGreedy, 
 from zoo_bridge.pools.matchmaking.base import Matchmaker
 from zoo_bridge.pools.matchmaking.rules import PFSP, Fixed, Quality, Uniform, Window
 
-__all__ = [
-    "MATCHMAKERS",
-    "PFSP",
-    "UCB",
-    "Boltzmann",
-    "EpsilonGreedy",
-    "Falcon",
-    "Fixed",
-    "Matchmaker",
-    "Quality",
-    "Thompson",
-    "Uniform",
-    "Window",
-    "make_matchmaker",
-]
-
 MATCHMAKERS: dict[str, Callable[..., Matchmaker]] = {
     "fixed": Fixed,
     "uniform": Uniform,
