@@ -115,7 +115,7 @@ def payoff_table(
         sides=sides,
         one_team=len(meta_game.game.teams) == 1,
         win_flag="outcome" in measured,
-        swings=tuple(swings.tolist()),
+        swings=(float(swings[0]), float(swings[1])),
         **arrays,
     )
     attach(rows.attachments, StoredTable(table, row_uids, column_uids, measured))
