@@ -37,9 +37,8 @@ class Normalizer(Node):
         """For SB3's moments. An almost constant feature would magnify the rounding of its mean."""
         rounded, variance = jax.tree.map(lambda one: np.array(one, np.float32), (mean, variance))
         remainder = jax.tree.map(lambda a, b: np.array(a - b, np.float32), mean, rounded)
-        return cls(
-            rounded, variance, min(clip, float(np.finfo(np.float32).max)), epsilon, remainder
-        )
+        clip = min(clip, float(np.finfo(np.float32).max))
+        return cls(rounded, variance, clip, epsilon, remainder)
 
     def __call__(self, observation: PyTree, xp: ModuleType = jnp) -> PyTree:
         """One observation or a batch, normalized. `xp` may be NumPy."""

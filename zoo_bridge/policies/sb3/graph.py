@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -18,7 +18,7 @@ from zoo_bridge.policies.sb3.operations import (
     RANDOM_OPERATIONS,
     Chance,
     Indexed,
-    linear,
+    learning_linear,
 )
 
 CONSTANT = "constant."  # starts the names of weights that are neither parameters nor buffers
@@ -51,7 +51,11 @@ class Graph:
         inputs: Mapping[str, PyTree],
         chance: Chance | None = None,
     ) -> tuple[dict[str, Array], dict[str, Array]]:
-        """The outputs, which are NaN after an index that torch refuses, and the new buffers."""
+        """The outputs, which are NaN after an index that torch refuses, and the new buffers.
+
+        Only a network that learns is given a `chance`.
+        """
+        operations = OPERATIONS if chance is None else OPERATIONS | {"linear": learning_linear}
         values = {f"${name}": value for name, value in inputs.items()}
         values |= {f"@{name}": value for name, value in weights.items()}
         valid = []
@@ -68,13 +72,13 @@ class Graph:
                 continue
             if siblings := self._sibling_layers.get(index):
                 layers = [read(self.calls[one][1][1:]) for one in siblings]
-                products = _as_one_product(read(arguments[0]), layers)
+                products = _as_one_product(operations["linear"], read(arguments[0]), layers)
                 values.update(zip((f"%{one}.0" for one in siblings), products, strict=True))
                 continue
             options = dict(read(keywords))
             if name in RANDOM_OPERATIONS and chance is not None:
                 options["chance"] = chance._replace(key=jax.random.fold_in(chance.key, index))
-            results = OPERATIONS[name](*read(arguments), **options)
+            results = operations[name](*read(arguments), **options)
             if isinstance(results, Indexed):
                 results, within = results
                 valid.append(within)
@@ -102,7 +106,9 @@ class Graph:
         return {calls[0]: calls for calls in readers.values() if len(calls) > 1}
 
 
-def _as_one_product(input: Array, layers: list[tuple[Array, Array]]) -> list[Array]:
+def _as_one_product(
+    linear: Callable[..., Array], input: Array, layers: list[tuple[Array, Array]]
+) -> list[Array]:
     matrices, biases = zip(*layers, strict=True)
     product = linear(input, jnp.concatenate(matrices))
     parts = jnp.split(product, np.cumsum([len(bias) for bias in biases])[:-1], axis=-1)

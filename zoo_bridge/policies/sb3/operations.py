@@ -44,9 +44,7 @@ class Sequences(NamedTuple):
     """How a batch unrolls in time. Its rows are ordered by step, then by sequence."""
 
     first: Any  # an `LSTMState`, or one for each LSTM
-    keep: (
-        Array | np.ndarray
-    )  # [steps, sequences]: 0 where the state that arrives at a step is dropped
+    keep: Array | np.ndarray  # [steps, sequences]: 0 where the arriving state is dropped
     # A minibatch may start in mid-episode. There `splice` is 1, and the state is `spliced`.
     splice: Array | np.ndarray | None = None
     spliced: Any = None
@@ -73,6 +71,32 @@ tanh.defjvps(lambda tangent, output, _: tangent * (1 - output * output))
 
 def linear(input: Array, weight: Array, bias: Array | None = None) -> Array:
     product = jnp.matmul(input, weight.T, precision=EXACT)
+    return product if bias is None else product + bias
+
+
+@jax.custom_vjp
+def _product(input: Array, weight: Array) -> Array:
+    return linear(input, weight)
+
+
+def _product_gradients(given: tuple[Array, Array], pull: Array) -> tuple[Array, Array]:
+    """On the CPU, a weight's gradient is up to eight times faster with its shorter side first."""
+    input, weight = given
+    rows, pulls = (one.reshape(-1, one.shape[-1]) for one in (input, pull))
+    if weight.shape[1] < weight.shape[0]:
+        # XLA would otherwise fold the transposition back into the product.
+        gradient = lax.optimization_barrier(jnp.matmul(rows.T, pulls, precision=EXACT)).T
+    else:
+        gradient = jnp.matmul(pulls.T, rows, precision=EXACT)
+    return jnp.matmul(pull, weight, precision=EXACT), gradient
+
+
+_product.defvjp(lambda *given: (linear(*given), given), _product_gradients)
+
+
+def learning_linear(input: Array, weight: Array, bias: Array | None = None) -> Array:
+    """`linear`, for a network whose gradient will be taken."""
+    product = _product(input, weight) if weight.ndim == 2 else linear(input, weight)
     return product if bias is None else product + bias
 
 
