@@ -172,3 +172,8 @@ def test_a_model_that_trained_with_masks_is_not_played_without_them():
     model = build(MaskablePPO, zb.to_sb3(Toy(rivals=True, masks=True), 2))
     with pytest.raises(IncompatibleError, match="action masks"):
         evaluate(DUEL, model)
+    with pytest.raises(IncompatibleError, match="MaskableEvalCallback"):
+        evaluate_policy(model, model.get_env(), 1)
+    model.learn(1, use_masking=False)
+    evaluate_policy(model, model.get_env(), 1)
+    assert not from_sb3(model).trained_on.masked

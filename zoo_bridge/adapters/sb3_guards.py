@@ -46,7 +46,9 @@ def observation_normalizer(game: Env) -> Any:
     return next(found, None)
 
 
-def record_inputs(action_space: Space, adapter: Adapter, vec_normalize: bool = False) -> None:
+def record_inputs(
+    action_space: Space, adapter: Adapter, vec_normalize: bool = False, use_masking: bool = True
+) -> None:
     """Note what shapes a model's inputs on an action space, which every saved model holds.
 
     SB3's wrappers make new observation spaces, but pass this one on. The note is plain JSON.
@@ -56,7 +58,7 @@ def record_inputs(action_space: Space, adapter: Adapter, vec_normalize: bool = F
     vars(action_space)["zoo_bridge"] = {
         "version": 1,
         "wrappers": wrappers_in_play(adapter.game),
-        "masks": bool(jax.tree.leaves(adapter._runner.output_shapes.observed.mask)),
+        "masks": use_masking and bool(jax.tree.leaves(adapter._runner.output_shapes.observed.mask)),
         "vec_normalize": vec_normalize,
     }
 
@@ -68,6 +70,8 @@ def check_reset(adapter: Adapter, frames: list[FrameType]) -> None:
             model, venv = frame.f_locals.get("model"), frame.f_locals.get("env")
             if adapter in adapters_under(venv):
                 _check_evaluation(adapter, model, venv)
+                if "use_masking" not in frame.f_locals:  # SB3's own, which knows no masks
+                    _require_unmasked(model)
             return
         if frame.f_code.co_name == "_setup_learn":
             model = frame.f_locals["self"]
@@ -75,7 +79,9 @@ def check_reset(adapter: Adapter, frames: list[FrameType]) -> None:
                 _check_training(adapter, model)
                 # A copy, since other models may share the space, or a file may have brought it.
                 model.action_space = copy.copy(model.action_space)
-                record_inputs(model.action_space, adapter, _is_normalized_by_sb3(model.get_env()))
+                normalized = _is_normalized_by_sb3(model.get_env())
+                use_masking = all(one.f_locals.get("use_masking", True) for one in frames)
+                record_inputs(model.action_space, adapter, normalized, use_masking)
             return
 
 
@@ -113,6 +119,16 @@ def _check_evaluation(adapter: Adapter, model: Any, venv: Any) -> None:
                 "both of its environments are from zb.to_sb3."
             )
         adapter._statistics_source = StatisticsSource.UNTRAINED_PLAY
+
+
+def _require_unmasked(model: Any) -> None:
+    maskable = hasattr(getattr(getattr(model, "policy", model), "action_dist", 0), "apply_masking")
+    if maskable and getattr(model.action_space, "zoo_bridge", {}).get("masks"):
+        raise IncompatibleError(
+            "This model learns with action masks, and SB3's evaluate_policy and EvalCallback would "
+            "score it without them. Use evaluate_policy or MaskableEvalCallback from "
+            "sb3_contrib.common.maskable, or zoo_bridge.selfplay.evaluate."
+        )
 
 
 def _require_true_replay(model: Any) -> None:

@@ -142,7 +142,9 @@ def _live(model: Any) -> _Model:
     inputs = model.training_inputs() if hasattr(model, "training_inputs") else None
     if inputs is None and venv is None:
         return _from_traces(policy, rate, mark, vars(model))
-    inputs = inputs or TrainingInputs.of(venv, _takes_masks(policy))
+    inputs = inputs or TrainingInputs.of(
+        venv, _takes_masks(policy) and (mark or {}).get("masks", True)
+    )
     lost = inputs.blank if model.num_timesteps else None
     # SB3 has put it into a new environment, which may lack what the old one had.
     if model.num_timesteps and venv is not None and model._last_obs is None and not lost:

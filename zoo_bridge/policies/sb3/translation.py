@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from zoo_bridge._compat import QUICK_COMPILE, known_options
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.normalizer import Normalizer
 from zoo_bridge.core.spaces import bounds
@@ -159,7 +160,7 @@ def _compare(
         shape = 2, _TRIED_ROWS, *architecture.memory
         memory = tuple(generator.uniform(-1, 1, shape).astype(np.float32))
     # It runs once, so the quickest compilation is best.
-    quickly = {"xla_backend_optimization_level": 0}
+    quickly = known_options(QUICK_COMPILE)
     compiled = jax.jit(jax.vmap(decide, (None, 0, 0)), compiler_options=quickly)
     results = jax.device_get(compiled(weights, memory, seen))
     twin = copy_modules(policy, "cpu")
