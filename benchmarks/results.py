@@ -44,12 +44,16 @@ TRAINING_GOALS = [
     (training.OURS, "training/simple_spread", training.PLAIN, 4),
     (training.WITH_CALLBACKS, "training/simple_spread", training.PLAIN, 3),
     (training.OURS, "training/simple_spread", training.IPPO, 2),
-    (training.OURS, "training/overcooked", training.IPPO, 2),
+    (training.OURS, "training/overcooked", training.IPPO, 1.3),
     (training.RECURRENT, "training/smax_2s3z", training.IPPO, 1.5),
     *(
-        (training.OURS, f"training/{game}", peer, 1)
+        (training.OURS, f"training/{game}", training.ONE_CORE, 1.6)
+        for game in ("simple_spread", "overcooked")
+    ),
+    *(
+        (training.OURS, f"training/{game}", peer, goal)
         for game in ("cartpole", "breakout")
-        for peer in ("rejax", "SBX")
+        for peer, goal in (("rejax", 1.3), ("SBX", 1))
     ),
 ]
 

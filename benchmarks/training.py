@@ -1,7 +1,9 @@
 """PPO here and in its peers, with equal settings, counted in agents' samples per second."""
 
+import contextlib
 import functools
 import importlib.util
+import os
 import sys
 import tempfile
 import types
@@ -22,6 +24,7 @@ from zoo_bridge.wrappers import FlattenObservation
 
 OURS, PLAIN, IPPO = "FusedPPO", "PPO", "JaxMARL's IPPO"
 WITH_CALLBACKS, RECURRENT = "FusedPPO with callbacks", "FusedRecurrentPPO"
+ONE_CORE = "FusedPPO on one core"
 THROUGH_SUPERSUIT = "PPO on mpe2 through SuperSuit"
 
 
@@ -47,6 +50,25 @@ def sb3_style(algorithm, venv, settings, policy="MlpPolicy", callback=None, **op
 
 def on_adapter(algorithm, game, settings, **options):
     return lambda: sb3_style(algorithm, zb.to_sb3(game, settings.copies), settings, **options)
+
+
+def on_one_core(build):
+    """The same contender, while all threads of the process are held to one core. Linux only."""
+    play, cores = build(), os.sched_getaffinity(0)
+
+    def hold(allowed):
+        for thread in os.listdir("/proc/self/task"):
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread), allowed)
+
+    def held():
+        hold({min(cores)})
+        try:
+            return play()
+        finally:
+            hold(cores)
+
+    return held
 
 
 def ippo(checkout, name, settings, **config):
@@ -131,6 +153,7 @@ def simple_spread(checkout):
         PLAIN: on_adapter(PPO, game, one),
         OURS: on_adapter(FusedPPO, game, settings),
         WITH_CALLBACKS: with_callbacks,
+        ONE_CORE: lambda: on_one_core(on_adapter(FusedPPO, game, settings)),
     }
     return found | ({IPPO: lambda: ippo(checkout, "ippo_ff_mpe", settings)} if checkout else {})
 
@@ -145,6 +168,7 @@ def overcooked(checkout):
         "REW_SHAPING_HORIZON": 2.5e6,
     }
     found = {OURS: on_adapter(FusedPPO, FlattenObservation(game), settings)}
+    found[ONE_CORE] = lambda: on_one_core(found[OURS])
     peer = functools.partial(ippo, checkout, "ippo_ff_overcooked", settings, **config)
     return found | ({IPPO: peer} if checkout else {})
 

@@ -6,6 +6,7 @@ does not know is left out silently, since they differ between the supported rele
 """
 
 import functools
+import os
 import pkgutil
 import warnings
 from collections.abc import Callable, Mapping
@@ -170,6 +171,22 @@ def inert_key() -> Array:
 def sharding_of(device: jax.Device) -> Sharding:
     """The sharding that puts a whole array on `device`. JAX's releases construct it differently."""
     return jax.device_put(np.int32(0), device).sharding
+
+
+@functools.cache
+def serial_device() -> jax.Device | None:
+    """As `inline_device`, but a call uses no other thread, so several can run side by side.
+
+    XLA spreads each matrix product over its client's threads, whatever the compiler's options, and
+    reads their number from a variable when the client is made.
+    """
+    jax.local_devices()  # so that JAX's own client does not read it
+    before, os.environ["PJRT_NPROC"] = os.environ.get("PJRT_NPROC"), "1"
+    try:
+        return inline_device.__wrapped__()
+    finally:
+        del os.environ["PJRT_NPROC"]
+        os.environ.update({} if before is None else {"PJRT_NPROC": before})
 
 
 @functools.cache

@@ -21,7 +21,7 @@ from zoo_bridge.core.node import PyTree
 from zoo_bridge.fused.networks import with_agent_ids
 from zoo_bridge.fused.policies import supplying
 from zoo_bridge.fused.rollout import Transition
-from zoo_bridge.fused.update import Coefficients, Losses, Minibatch, Samples, UpdateState
+from zoo_bridge.fused.update import Coefficients, Losses, Minibatch, Samples, UpdateState, Work
 from zoo_bridge.policies.sb3.graph import UntranslatableError
 from zoo_bridge.policies.sb3.tracing import explaining_failures
 from zoo_bridge.policies.sb3.translation import require_close
@@ -73,20 +73,15 @@ def check_rollout(policy: Any, history: Transition, starts: np.ndarray) -> None:
 class TorchUpdate:
     """SB3's own `train` on one minibatch, with a copy of the model, up to the optimizer's step.
 
+    With `by_rows`, it also refuses a network whose rows affect each other.
+
     Attributes:
         gradients: Clipped, of each parameter that got one.
     """
 
-    def __init__(
-        self,
-        model: Any,
-        train: Callable[[Any], None],
-        coefficients: Coefficients,
-        samples: Samples,
-        global_states: np.ndarray | None,
-        minibatch: Minibatch,
-    ) -> None:
-        rows, real, sequences = minibatch
+    def __init__(self, model: Any, train: Callable[[Any], None], work: Work, by_rows: bool) -> None:
+        samples, global_states, minibatches, coefficients, *_ = work
+        rows, real, sequences = minibatch = jax.tree.map(lambda x: x[work.only], minibatches)
         extras: dict[str, Any] = {}
         if sequences is None:
             rows = rows if real is None else rows[real]
@@ -101,7 +96,7 @@ class TorchUpdate:
             states = _global_states(global_states, rows, len(samples.values) // len(global_states))
         with explaining_failures():
             self._policy = policy = copy_modules(model.policy, "cpu", with_optimizer=True)
-            twin = _for_one_step(model, policy, coefficients, data)
+            twin = _for_one_step(model, policy, coefficients, data, by_rows)
             with supplying(policy, batch.action_masks if extras else None, states), _NoChance():
                 train(twin)
         self._logged = twin.logger.name_to_value
@@ -156,13 +151,18 @@ def _require_same_gradients(ours: Mapping[str, np.ndarray], theirs: Mapping[str,
             raise UntranslatableError(f"{name} has a gradient only in torch")
 
 
-def _for_one_step(model: Any, policy: Any, coefficients: Coefficients, data: object) -> Any:
+def _for_one_step(
+    model: Any, policy: Any, coefficients: Coefficients, data: object, by_rows: bool
+) -> Any:
     """A model whose `train` evaluates this one minibatch, and leaves the gradient unused."""
     twin, evaluate = copy.copy(model), policy.evaluate_actions
 
     def evaluate_actions(*args: Any, **kwargs: Any) -> Sequence[Tensor | None]:
         results = evaluate(*args, **kwargs)
         _require_torchs_backward([one.grad_fn for one in results if one is not None])
+        if by_rows:
+            seen, *rest = args
+            _require_independent_rows(results, lambda other: evaluate(other, *rest, **kwargs), seen)
         return results
 
     policy.evaluate_actions, policy.optimizer.step = evaluate_actions, lambda: None
@@ -172,12 +172,24 @@ def _for_one_step(model: Any, policy: Any, coefficients: Coefficients, data: obj
         rollout_buffer=SimpleNamespace(get=lambda size: [data], **figures),
         n_epochs=1,
         target_kl=None,
-        clip_range=lambda _: coefficients.clip_range,
-        clip_range_vf=model.clip_range_vf and (lambda _: coefficients.clip_range_vf),
+        clip_range=lambda _: float(coefficients.clip_range),
+        clip_range_vf=model.clip_range_vf and (lambda _: float(coefficients.clip_range_vf)),
         _update_learning_rate=lambda _: None,
         _logger=Logger(None, []),
     )
     return twin
+
+
+def _require_independent_rows(
+    results: Sequence[Tensor | None], evaluate: Callable[[PyTree], Any], observations: PyTree
+) -> None:
+    """With other observations in the second half, the first must give the very same numbers."""
+    half = len(jax.tree.leaves(observations)[0]) // 2
+    with torch.no_grad():
+        changed = evaluate(jax.tree.map(lambda x: torch.cat([x[:half], x[:-half]]), observations))
+    for one, other in zip(results, changed, strict=True):
+        if one is not None and not torch.equal(one[:half], other[:half]):
+            raise UntranslatableError("the rows of a batch affect each other")
 
 
 def _require_torchs_backward(nodes: list[Any]) -> None:
@@ -200,12 +212,13 @@ def _as_padded_sequences(minibatch: Minibatch) -> tuple[np.ndarray, dict[str, An
     """
     rows, real, sequences = minibatch
     assert sequences is not None
+    counts = real.reshape(sequences.keep.shape).any(0)
 
     def padded(column: np.ndarray, padding: object) -> np.ndarray:
-        by_sequence = column.reshape(sequences.keep.shape).T.ravel()
+        by_sequence = column.reshape(sequences.keep.shape).T[counts].ravel()
         return np.concatenate([by_sequence, np.full_like(by_sequence, padding)])
 
-    states = jax.tree.map(lambda state: np.tile(state, (1, 2, 1)), sequences.first)
+    states = jax.tree.map(lambda state: np.tile(state[:, counts], (1, 2, 1)), sequences.first)
     extras = {"mask": padded(real, 0), "episode_starts": padded(1 - np.asarray(sequences.keep), 0)}
     return padded(rows, rows[0]), {**_tensors(extras), "lstm_states": RNNStates(*_tensors(states))}
 

@@ -1,6 +1,8 @@
 """One update: from SB3's buffer and optimizer to the compiled loop, and back."""
 
+import functools
 import math
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -17,20 +19,25 @@ from zoo_bridge.core.node import PyTree
 from zoo_bridge.fused.checks import TorchUpdate
 from zoo_bridge.fused.collecting import HIDDEN_STATES
 from zoo_bridge.fused.minibatches import in_sequence, shuffled
-from zoo_bridge.fused.networks import Batch, translate, weights_of
+from zoo_bridge.fused.networks import ActorCritic, Batch, translate, weights_of
 from zoo_bridge.fused.optimizer import Adam, check_optimizer, overwrite
 from zoo_bridge.fused.update import (
     Coefficients,
     Losses,
     Minibatch,
     Samples,
+    Update,
     UpdateState,
-    compiled_update,
+    Work,
 )
 from zoo_bridge.policies.sb3.graph import UntranslatableError
 from zoo_bridge.runner.placement import Placement
+from zoo_bridge.tuning.options import tuning_wanted
 
 _SMALL_MINIBATCH = 2**27  # rows times weights, up to which one thread is fastest
+# Threads start one after another, so it takes n squared times this to gain from n of them.
+_LEAST_SHARE = 2**21
+_CHECKED_SEQUENCES = 4
 
 
 class DivergedError(ZooBridgeError, FloatingPointError):
@@ -56,52 +63,22 @@ def update(model: Any, placement: Placement, torch_train: Callable[[Any], None])
 def _update(
     model: Any, placement: Placement, torch_train: Callable[[Any], None], generator: Any
 ) -> None:
-    policy, optimizer = model.policy, model.policy.optimizer
-    samples, states = _samples(model), _as_rows(model._extras.global_states)
+    optimizer = model.policy.optimizer
     minibatches, per_epoch = _minibatches(model, model.n_epochs)
-    batch = Batch(
-        observations=jax.tree.map(lambda rows: rows[minibatches.rows[0]], samples.observations),
-        masked=samples.action_masks is not None,
-        sequences=minibatches.sequences.keep.shape[-1] if minibatches.sequences else 0,
-        state_size=getattr(policy, "state_dim", 0),
-    )
-    network, tensors = translate(policy, batch, acting=False)
-    model._update_learning_rate(optimizer)
     coefficients = _coefficients(model)
-    products = batch.rows * sum(one.numel() for one in tensors.values() if one.requires_grad)
-    compiled = compiled_update(placement.shared, products <= _SMALL_MINIBATCH)
-
-    def run(trained: frozenset[str], *inputs: Any, seed: int = 0, only: int = -1) -> UpdateState:
-        samples, minibatches, coefficients = inputs
-        state = compiled(
-            network,
-            bool(model.normalize_advantage),
-            placement.split if placement.sharded else None,
-            Adam(optimizer, {name: one for name, one in tensors.items() if name in trained}),
-            weights_of({name: one for name, one in tensors.items() if name not in trained}),
-            *(samples, states, minibatches, jax.tree.map(np.float32, coefficients)),
-            *(np.uint32(seed), np.int32(only)),
-        )
-        return jax.tree.map(np.asarray, state)
-
-    def check() -> frozenset[str]:
-        """The parameters that get a gradient. A padded last minibatch is compared too."""
-        inputs = _as_sb3_has_them(samples, minibatches, coefficients)
-        short = minibatches.real is not None and not batch.sequences
-        for index in sorted({0, (per_epoch - 1) * short}):
-            one = jax.tree.map(lambda column: column[index], inputs[1])  # noqa: B023
-            expected = TorchUpdate(model, torch_train, coefficients, inputs[0], states, one)
-            step = run(frozenset(expected.gradients), *inputs, only=index)
-            if not expected.finite:
-                _require_finite(step, model)
-            expected.require_same(step)
-        return frozenset(expected.gradients)
-
-    optimized = [id(one) for group in optimizer.param_groups for one in group["params"]]
-    learning = [(id(one), one.requires_grad) for one in policy.parameters()]
-    trained = model._verified((network, batch.form, per_epoch, *optimized, *learning), check)
-    seed = int(torch.randint(2**32, ())) if network.graph.is_random else 0
-    progress = run(trained, samples, minibatches, coefficients, seed=seed)
+    states, given = _as_rows(model._extras.global_states), jax.tree.map(np.float32, coefficients)
+    work = Work(_samples(model), states, minibatches, given)
+    model._update_learning_rate(optimizer)
+    for way in _ways(model, placement, minibatches):
+        try:
+            run, network, tensors = _checked(model, torch_train, work, per_epoch, *way)
+            break
+        except UntranslatableError:
+            if way[1] == 1:
+                raise
+    if network.graph.is_random:
+        work = work._replace(seed=np.uint32(torch.randint(2**32, ())))
+    progress = run(work)
     _require_finite(progress, model)
 
     if progress.seen > progress.past_target_kl:  # it has taken a step
@@ -121,6 +98,66 @@ def _update(
     _log(model, losses, coefficients, last_epoch=slice((epochs - 1) * per_epoch, None))
 
 
+def _ways(model: Any, placement: Placement, minibatches: Minibatch) -> list[tuple[Placement, int]]:
+    """Where to run, and in how many shares. The last way suits every network."""
+    if not (placement.on_one_cpu and tuning_wanted()):
+        return [(placement, 1)]
+    rows, sequences = minibatches.rows.shape[1], minibatches.sequences
+    products = rows * sum(one.numel() for one in model.policy.parameters() if one.requires_grad)
+    columns = rows if sequences is None else sequences.keep.shape[-1]
+    most = min(_usable_cores(), math.isqrt(products // _LEAST_SHARE))
+    shares = max((count for count in range(2, most + 1) if columns % count == 0), default=1)
+    whole = placement.on_one_thread if products <= _SMALL_MINIBATCH else placement, 1
+    return [(placement.on_one_thread, shares), whole] if shares > 1 else [whole]
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _checked(
+    model: Any,
+    torch_train: Callable[[Any], None],
+    work: Work,
+    per_epoch: int,
+    placement: Placement,
+    shares: int,
+) -> tuple[Callable[[Work], UpdateState], ActorCritic, dict[str, torch.Tensor]]:
+    """The update as a function, once it has agreed with torch, and its network and tensors."""
+    policy, optimizer, (rows, real, sequences) = model.policy, model.policy.optimizer, work[2]
+    batch = Batch(
+        observations=jax.tree.map(lambda x: x[rows[0, ::shares]], work.samples.observations),
+        masked=work.samples.action_masks is not None,
+        sequences=sequences.keep.shape[-1] // shares if sequences else 0,
+        state_size=getattr(policy, "state_dim", 0),
+    )
+    network, tensors = translate(policy, batch, acting=False)
+    if shares > 1 and (network.graph.writes or network.graph.is_random):
+        raise UntranslatableError("it keeps statistics or draws numbers for a whole minibatch")
+    update = Update(network, bool(model.normalize_advantage), placement, shares)
+
+    def run(trained: frozenset[str], work: Work) -> UpdateState:
+        adam = Adam(optimizer, {name: one for name, one in tensors.items() if name in trained})
+        others = {name: one for name, one in tensors.items() if name not in trained}
+        return update(adam, weights_of(others), work)
+
+    def check() -> frozenset[str]:
+        """The parameters that get a gradient. A padded last minibatch is compared too."""
+        for index in sorted({0, (per_epoch - 1) * (real is not None and sequences is None)}):
+            one = _as_sb3_has_it(work)._replace(only=np.int32(index))
+            expected = TorchUpdate(model, torch_train, one, by_rows=shares > 1)
+            step = run(frozenset(expected.gradients), one)
+            if not expected.finite:
+                _require_finite(step, model)
+            expected.require_same(step)
+        return frozenset(expected.gradients)
+
+    optimized = [id(one) for group in optimizer.param_groups for one in group["params"]]
+    learning = [(id(one), one.requires_grad) for one in policy.parameters()]
+    trained = model._verified((update, batch.form, per_epoch, *optimized, *learning), check)
+    return functools.partial(run, trained), network, tensors
+
+
 def _coefficients(model: Any) -> Coefficients:
     remaining = model._current_progress_remaining
     return Coefficients(
@@ -133,16 +170,19 @@ def _coefficients(model: Any) -> Coefficients:
     )
 
 
-def _as_sb3_has_them(
-    samples: Samples, minibatches: Minibatch, coefficients: Coefficients
-) -> tuple[Samples, Minibatch, Coefficients]:
-    """Inputs of the same shapes, without what SB3's loss lacks, and with no early stop."""
+def _as_sb3_has_it(work: Work) -> Work:
+    """Work of the same shapes, without what SB3's loss lacks, and with no early stop."""
+    samples, minibatches = work.samples, work.minibatches
     if samples.active is not None:
         samples = samples._replace(active=np.ones_like(samples.active))
     if (sequences := minibatches.sequences) is not None:
+        # Torch unrolls an LSTM slowly, so only a few sequences count.
+        count = sequences.keep.shape[-1]
+        chosen = np.arange(minibatches.real.shape[1]) % count % -(-count // _CHECKED_SEQUENCES) == 0
         unspliced = sequences._replace(splice=np.zeros_like(sequences.splice))
-        minibatches = minibatches._replace(sequences=unspliced)
-    return samples, minibatches, coefficients._replace(target_kl=math.inf)
+        minibatches = minibatches._replace(real=minibatches.real & chosen, sequences=unspliced)
+    coefficients = work.coefficients._replace(target_kl=np.float32(math.inf))
+    return work._replace(samples=samples, minibatches=minibatches, coefficients=coefficients)
 
 
 def _by_step(buffer: RolloutBuffer, name: str) -> PyTree:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from zoo_bridge._compat import inline_device, sharding_of
+from zoo_bridge._compat import inline_device, serial_device, sharding_of
 from zoo_bridge.core.batching import DEVICE_AXIS
 from zoo_bridge.core.errors import InvalidArgumentError, whole_number
 from zoo_bridge.core.memory import available_devices
@@ -24,6 +24,7 @@ class Placement:
 
     devices: tuple[jax.Device, ...]
     handed_out: bool = False  # the caller gets device arrays, which must be on these very devices
+    serial: bool = False  # a call keeps to its caller's thread
 
     @classmethod
     def of(cls, copies: int, devices: Devices = None, handed_out: bool = False) -> "Placement":
@@ -59,6 +60,14 @@ class Placement:
         return len(self.devices) > 1
 
     @functools.cached_property
+    def on_one_thread(self) -> "Placement":
+        return dataclasses.replace(self, serial=True)
+
+    @property
+    def on_one_cpu(self) -> bool:
+        return not self.sharded and self.devices[0].platform == "cpu"
+
+    @functools.cached_property
     def split(self) -> Sharding:
         """For an array with a leading axis of copies or slots."""
         return self._sharding(PartitionSpec(DEVICE_AXIS))
@@ -90,5 +99,5 @@ class Placement:
             return NamedSharding(self._mesh, spec)
         (device,) = self.devices
         if device.platform == "cpu" and not self.handed_out:
-            device = inline_device() or device
+            device = (serial_device() if self.serial else inline_device()) or device
         return sharding_of(device)

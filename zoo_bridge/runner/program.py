@@ -108,8 +108,13 @@ class Program:
         self.step = kernel_jit(self._step, out_shardings=split)
         self.step_on_device = kernel_jit(self._step_on_device, out_shardings=(split, split, None))
         self.hand_over = tuned_jit(self._hand_over, out_shardings=(split, None))
+        self._serial = layout.placement.on_one_thread.split
         self._rollouts = {
-            kind: tuned_jit(self._rollout, options, out_shardings=(split, None))
+            kind: tuned_jit(
+                self._rollout,
+                options,
+                out_shardings=(split if kind == "large" else self._serial, None),
+            )
             for kind, options in _ROLLOUT_OPTIONS.items()
         }
         self.unpack = tuned_jit(self.copies.unpack)
@@ -145,8 +150,13 @@ class Program:
         """
         work = self.output.template.observed.active.size * bytes_of(actor)
         small = work <= _SMALL_ACTOR and bytes_of(output) <= _SMALL_OUTPUT
-        kind = "large" if not small else "rare" if rare else "small"
-        return self._rollouts[kind](leaves, copies, output, actor)
+        if not small:
+            return self._rollouts["large"](leaves, copies, output, actor)
+        given = leaves, copies, output
+        if self._serial != self.layout.placement.split:
+            given = jax.device_put(given, self._serial)
+        buffers, results = self._rollouts["rare" if rare else "small"](*given, actor)
+        return jax.device_put(buffers, self.layout.placement.split), results
 
     def _reset(
         self, afresh: bool, leaves: Buffers, copies: Buffers, output: Buffers, orders: PyTree
