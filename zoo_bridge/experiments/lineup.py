@@ -191,7 +191,8 @@ class Lineup:
                     f"have {given}. Give policies that were trained with the same wrappers."
                 )
         for policy in policies:
-            if (game := with_training_wrappers(recipe.env, policy, self.label)) is not recipe.env:
+            game = with_training_wrappers(recipe.env, policy.trained_on, self.label)
+            if game is not recipe.env:
                 recipe = GameRecipe.for_game(game)
         return recipe
 

@@ -107,7 +107,7 @@ def export_onnx(
         lineup = open_source(source, game, options, other_game=other_game).select(policy)
         player, side = _only_policy(lineup, side, agent)
         stack, teams, notes = lineup.game, lineup.seated().teams, lineup.notes
-    stack = with_training_wrappers(stack, player)
+    stack = with_training_wrappers(stack, player.trained_on)
     model = _translated(player, stack, _agents(stack, teams, side, agent))
     model.doc_string = "\n".join(notes)
     try:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 from gymnasium import Space
@@ -11,9 +11,6 @@ from zoo_bridge.core import Env
 from zoo_bridge.core.errors import IncompatibleError
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import bounds, space_leaves
-
-if TYPE_CHECKING:
-    from zoo_bridge.policies.base import Policy
 
 Wrappers = Sequence[Mapping[str, Any]]  # as `wrappers_in_play` gives them
 
@@ -104,15 +101,15 @@ def common_bound(sides: Sequence[tuple[PyTree, PyTree]]) -> float:
     return found.pop() if len(found) == 1 and found <= SCALING_WRAPPERS.keys() else 0.0
 
 
-def with_training_wrappers(game: Env, policy: "Policy", subject: str = "The policy") -> Env:
-    """`game` as the policy saw it in training: with the outer wrappers that it lacks.
+def with_training_wrappers(game: Env, inputs: Inputs, subject: str = "The policy") -> Env:
+    """`game` as a policy with this record saw it: with the outer wrappers that it lacks.
 
     Raises:
         IncompatibleError: It has other wrappers, or lacks one that is the user's own code.
     """
     from zoo_bridge.wrappers.records import with_wrappers, wrappers_in_play
 
-    inputs, given = policy.trained_on, wrappers_in_play(game)
+    given = wrappers_in_play(game)
     if inputs.wrappers is None:
         return game
     pairs = list(zip(_by_kind(inputs.wrappers), _by_kind(given), strict=True))

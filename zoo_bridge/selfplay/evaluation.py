@@ -204,7 +204,7 @@ def evaluate(
     require_bare(game, "Pass the bare game, and the pool as opponents=")
     _require_fixed_view(game, policy, opposed=opponents is not None)
     if opponents is None or isinstance(opponents, RandomPolicy):  # nobody else minds the wrappers
-        game = with_training_wrappers(game, policy, _EVALUATED)
+        game = with_training_wrappers(game, policy.trained_on, _EVALUATED)
     if opponents is None and learner is not None:
         raise InvalidArgumentError(f"learner={learner!r} needs opponents= for the other sides.")
     if not (isinstance(confidence, Real) and 0 < confidence < 1):

@@ -26,6 +26,7 @@ class GridCNN(BaseFeaturesExtractor):
         kernel_size: Of each filter. With 3, the grid keeps its size.
 
     Examples:
+        >>> import torch
         >>> extractor = GridCNN(Box(0, 1, (6, 7, 2)), features_dim=32)
         >>> extractor(torch.zeros(5, 6, 7, 2)).shape
         torch.Size([5, 32])
