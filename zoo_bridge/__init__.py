@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     )
     from zoo_bridge.suites.registry import env_ids, make, wrap
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Env",

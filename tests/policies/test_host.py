@@ -178,18 +178,22 @@ def replace_method(policy):
     policy.action_net.forward = lambda latent: latent[:, :4]
 
 
+def script(policy):
+    policy.action_net = torch.jit.script(policy.action_net)
+
+
 def bare_activation(policy):
     policy.action_net = torch.nn.Sequential(policy.action_net, torch.nn.ReLU())
 
 
 @pytest.mark.parametrize(
-    "change", [insert_dropout, add_hook, mix_activations, replace_method, bare_activation]
+    "change", [insert_dropout, add_hook, mix_activations, replace_method, script, bare_activation]
 )
 def test_a_changed_network_plays_as_it_was_changed(change):
     model, observations = build(PPO), draw(VECTOR, 64)
     change(model.policy)
     policy = from_sb3(model, deterministic=True)
-    assert isinstance(policy, HostPolicy) == (change is add_hook)
+    assert isinstance(policy, HostPolicy) == (change in (add_hook, script))
     expected = model.predict(observations, deterministic=True)[0]
     np.testing.assert_array_equal(actions(policy, observations), expected)
 

@@ -54,6 +54,7 @@ def products(x):
     a = x.flatten(1, 2)
     parts = [torch.bmm(a.mT, a), torch.einsum("bchw,bdhw->bcd", x, x), x.max(1).values, x.amin(2)]
     parts += [x.masked_fill(x < 0, -torch.inf).exp().clamp(max=9), x.where(x > 0, 0.1 * x)]
+    parts += [x.topk(2).values, x.topk(3, 1, largest=False).values]
     parts += [torch.max(x, -x / 2), functional.normalize(a, dim=-1), x.std(1), x.cumsum(-1)]
     parts += [torch.add(x, x.cos(), alpha=2), x / len(x), x.gather(1, x.argmax(1, keepdim=True))]
     return torch.cat([part.flatten(1) for part in parts], 1) / 10
@@ -120,8 +121,10 @@ MODULES = {
     "convolutions": lambda: nn.Sequential(
         nn.Conv2d(4, 4, (2, 3), padding="same", groups=2),
         nn.Conv2d(4, 3, 3, stride=2, padding=2, dilation=(2, 1), padding_mode="circular"),
+        nn.ConvTranspose2d(3, 4, (3, 2), stride=2, padding=(1, 0), output_padding=1),
+        nn.ConvTranspose2d(4, 6, 2, dilation=2, groups=2),
         nn.Flatten(2),
-        nn.Conv1d(3, 2, 2, bias=False),
+        nn.Conv1d(6, 2, 2, bias=False),
     ),
     "pooling": lambda: nn.Sequential(
         nn.MaxPool2d(2, 1, 1),

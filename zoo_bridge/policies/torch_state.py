@@ -47,7 +47,7 @@ def copy_modules(owner: T, device: str | None = None, *, with_optimizer: bool = 
     }
     for one in (parameter for part in parts for parameter in part.parameters(recurse=False)):
         copies[id(one)] = type(one)(one.detach().to(device, copy=True), one.requires_grad)
-    with detaching():
+    with detaching(), torch.no_grad():  # TorchScript clones its parameters
         return copy.deepcopy(owner, copies)
 
 

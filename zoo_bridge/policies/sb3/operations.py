@@ -133,6 +133,29 @@ def convolve(
     return output if bias is None else output + _per_channel(bias, output)
 
 
+def _convolve_transposed(
+    input: Array,
+    weight: Array,
+    bias: Array | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Array:
+    """A convolution with mirrored filters, over the input with gaps between its cells."""
+    axes = weight.ndim - 2
+    sizes = (_per_axis(one, axes) for one in (stride, padding, output_padding, dilation))
+    edges = [
+        ((size - 1) * gap - cut, (size - 1) * gap - cut + more, step - 1)
+        for size, step, cut, more, gap in zip(weight.shape[2:], *sizes, strict=True)
+    ]
+    spread = lax.pad(input, jnp.zeros((), input.dtype), [(0, 0, 0)] * 2 + edges)
+    by_group = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
+    filters = jnp.flip(by_group.reshape(-1, *by_group.shape[2:]), tuple(range(2, weight.ndim)))
+    return convolve(spread, filters, bias, 1, 0, dilation, groups)
+
+
 def _patches(
     input: Array,
     reach: Sequence[int],
@@ -400,6 +423,16 @@ def _extreme(
     return (values, places) if keepdim else (values.squeeze(dim), places.squeeze(dim))
 
 
+def _top_k(
+    input: Array, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> tuple[Array, Array]:
+    if not sorted:
+        raise NotImplementedError("topk with sorted=False")
+    places = lax.top_k(jnp.moveaxis(input if largest else -input, dim, -1), k)[1]
+    places = jnp.moveaxis(places, -1, dim)
+    return jnp.take_along_axis(input, places, dim, mode="promise_in_bounds"), places
+
+
 def _first_max(input: Array, axis: int) -> Array:
     return _extreme(jnp.argmax, input, axis)[0]
 
@@ -553,6 +586,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "embedding": _embedding,
     "unrolled_lstm": _lstm,
     **{f"conv{n}d": convolve for n in (1, 2, 3)},
+    **{f"conv_transpose{n}d": _convolve_transposed for n in (1, 2, 3)},
     **{f"max_pool{n}d": _max_pool for n in (1, 2, 3)},
     **{f"avg_pool{n}d": _avg_pool for n in (1, 2, 3)},
     **{f"adaptive_avg_pool{n}d": functools.partial(_adaptive_pool, jnp.mean) for n in (1, 2, 3)},
@@ -586,6 +620,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "logsumexp": _reduction(jax.nn.logsumexp),
     "max": functools.partial(_extreme, jnp.argmax),
     "min": functools.partial(_extreme, jnp.argmin),
+    "topk": _top_k,
     "var": _variance,
     "std": lambda *arguments, **options: _root(_variance(*arguments, **options), 2),
     "linalg_vector_norm": _norm,
