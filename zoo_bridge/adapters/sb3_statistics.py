@@ -150,11 +150,6 @@ def wrappers_of(env: VecEnv) -> list[VecEnvWrapper]:
     return [*wrappers_of(env.venv), env]
 
 
-def vec_normalize_of(env: VecEnv) -> VecNormalize | None:
-    """The outermost `VecNormalize` that normalizes by itself."""
-    return next((one for one in wrappers_of(env)[::-1] if isinstance(one, VecNormalize)), None)
-
-
 def _as_moments(statistic: Mapping[str, PyTree]) -> Moments:
     def one(mean: np.ndarray, var: np.ndarray, count: np.ndarray) -> RunningMeanStd:
         moments = RunningMeanStd(float(count))
