@@ -20,7 +20,10 @@ def train(
     config_file: shared_options.ConfigFile = None,
     options: shared_options.GameOptions = None,
     out: shared_options.Folder = None,
-    steps: Annotated[int | None, counting("Total game steps to train for. Default: 1e6.")] = None,
+    steps: Annotated[
+        int | None,
+        counting("Total game steps. Default: 1e6, or 3e5 in a Python game."),
+    ] = None,
     seed: shared_options.RunSeed = None,
     seeds: Annotated[
         int | None, counting("Independent runs, from --seed on, each in a folder seed_N.")

@@ -6,6 +6,7 @@ from typing import Any
 from gymnasium import Space
 
 from zoo_bridge.core import Env
+from zoo_bridge.core.sessions import is_pure
 from zoo_bridge.core.spaces import space_leaves
 from zoo_bridge.experiments.settings import Settings
 from zoo_bridge.training.games import has_grids, is_board_game, offers_shaping, sides_alike
@@ -51,6 +52,8 @@ def default_settings(game: Env, network: str | None = None) -> Settings:
         chosen |= {"copies": 512, "matchmaker": "window", "network": "cnn"}
         if network == "mlp":
             ppo |= {"learning_rate": 1e-3, "net_arch": [256, 256, 256]}
+    if not is_pure(game):  # since its steps are slow
+        chosen["steps"] = 300_000
     if offers_shaping(game):
         chosen["shaping"] = 0.6
     return Settings(shared=sides_alike(game), ppo=ppo, ignore_inactive=team > 1, **chosen)
