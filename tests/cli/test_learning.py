@@ -2,6 +2,7 @@
 
 import pytest
 
+from benchmarks.tic_tac_toe import lines_lost
 from tests.ecosystem.consumers import require
 from zoo_bridge.selfplay import evaluate
 from zoo_bridge.training import Run
@@ -43,6 +44,11 @@ def test_the_defaults_learn(game, steps, least, result_of):
 def test_a_game_of_each_single_agent_suite(package, game, steps, least, result_of):
     require(package)
     assert_learned(result_of(f"train {game} --steps {steps}"), [least])
+
+
+def test_tic_tac_toe_cannot_be_beaten(result_of):
+    lost, lines = lines_lost(result_of("train pgx/tic_tac_toe")["folder"])
+    assert (lost, lines > 500) == (0, True)
 
 
 def test_the_prey_escapes_the_final_predators_better_than_a_random_one(result_of):
