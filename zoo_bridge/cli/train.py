@@ -110,7 +110,7 @@ def train(
         played, game_options = config.game_and_options()
         switches = {"resume": config.resume, "overwrite": config.overwrite}
         try:
-            trained = training.train(
+            trained: Run | list[Run] = training.train(
                 played,
                 folder,
                 options=game_options,
@@ -122,7 +122,8 @@ def train(
         except KeyboardInterrupt:
             if not seen or INTERRUPTS.deferred:
                 raise
-            trained = list(seen.values()) if "seeds" in settings else next(iter(seen.values()))
+            runs = list(seen.values())
+            trained = runs if "seeds" in settings else runs[0]
             INTERRUPTS.asked = True
     _show(trained, {"folder": folder, "game": config.game}, config.as_json)
     if INTERRUPTS.asked:
@@ -133,7 +134,8 @@ def train(
 def _show(trained: "Run | list[Run]", result: dict[str, Any], as_json: bool) -> None:
     from zoo_bridge.experiments.run import run_facts, score_facts
 
-    runs, rows = trained if isinstance(trained, list) else [trained], {}
+    runs = trained if isinstance(trained, list) else [trained]
+    rows: dict[str, str] = {}
     if isinstance(trained, list):
         result["seeds"] = [_result(run) for run in runs]
         for run in runs:

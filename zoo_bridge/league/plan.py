@@ -39,7 +39,7 @@ def grow_league(
                 f"The league has the {name} {was!r}, not {given[name]!r}. Resume it with its own "
                 "settings, or use another folder."
             )
-    chosen = settings.given | given | {"ppo": settings.ppo | config.ppo}
+    chosen: dict[str, Any] = settings.given | given | {"ppo": settings.ppo | config.ppo}
     learner = {name: chosen[name] for name in LearnerSettings.model_fields if name in chosen}
     learner = {name: value for name, value in learner.items() if value != {}}
     game = recipe.env

@@ -38,7 +38,7 @@ def _run_from_version_2(fields: dict[str, Any]) -> dict[str, Any]:
         version, _, digest = program.partition(" ")
         key = f"jax {version}{WITH_WRAPPERS if game.get('wrappers') else ''}"
         game["signature"] = {**game["signature"], "rules": {key: digest}}
-    history = []
+    history: list[dict[str, Any]] = []
     for one in fields["history"]:
         # Version 1 gave a single episode an interval of no width.
         scores = one.get("scores") and [

@@ -80,7 +80,8 @@ def _open(name: str, source: object) -> Lineup:
 
 def _new_run(request: Request) -> tuple[Run, Lineup | None, Pools]:
     """The first run, the source that it starts from, and its fixed opponents."""
-    given = request.given | {name: label_of(one) for name, one in request.sources.items()}
+    given = dict(request.given)
+    given |= {name: label_of(one) for name, one in request.sources.items()}
     if "side" in given and "against" not in given:
         raise InvalidArgumentError("`side` needs `against`: a pool that plays the other sides.")
     if "matchmaker" in given and "against" in given:

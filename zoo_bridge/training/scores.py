@@ -105,8 +105,9 @@ class Scorer:
         names, rated = list(self._teams), len(self._teams) == 2 and self._has_winners
         earlier = self._rated_snapshots(steps) if rated else {}
         # By the place in a line-up: random play, then `latest`, then the snapshots.
-        rivals = 2 + np.arange(2 * self._curve) // 2 % len(earlier) if earlier else []
-        rivals = np.concatenate([np.zeros(episodes), rivals]).astype(int)
+        rivals = np.zeros(episodes, int)
+        if earlier:
+            rivals = np.append(rivals, 2 + np.arange(2 * self._curve) // 2 % len(earlier))
         games = np.arange(len(rivals))
         seats = games % len(names) if side is None else np.full_like(games, names.index(side))
         pairings = np.repeat(rivals[:, None], len(names), axis=1)
