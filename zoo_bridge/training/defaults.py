@@ -47,10 +47,11 @@ def default_settings(game: Env, network: str | None = None) -> Settings:
         ppo |= {"n_steps": 16, "n_epochs": 2, "learning_rate": 4e-3, "net_arch": [128, 128]}
         ppo |= {"gamma": 0.99, "gae_lambda": 0.8, "ent_coef": 0.05}
         chosen["copies"] = 256
-        if has_grids(game):  # on a board, rare positions decide games, so it takes more of that
+        # On a board, rare positions decide games. A Python game's run is too short to meet them.
+        if has_grids(game) and is_pure(game):
             ppo["ent_coef"] = 0.3
     if is_board_game(game):
-        ppo |= {"learning_rate": 2e-3, "gae_lambda": 0.6, "net_arch": [128]}
+        ppo |= {"learning_rate": 2e-3, "gae_lambda": 0.6, "ent_coef": 0.3, "net_arch": [128]}
         chosen |= {"copies": 512, "matchmaker": "window", "network": "cnn"}
         if network == "mlp":
             ppo |= {"learning_rate": 1e-3, "net_arch": [256, 256, 256]}
