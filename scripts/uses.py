@@ -113,6 +113,16 @@ def ray():
         assert len(psro("zoo/rock_paper_scissors", 1, executor=executor).history) == 2
 
 
+def onnx():
+    import onnxruntime
+
+    from zoo_bridge.policies import RandomPolicy, export_onnx
+
+    export_onnx(RandomPolicy(), "agent.onnx", game="zoo/rock_paper_scissors")
+    outputs = onnxruntime.InferenceSession("agent.onnx").get_outputs()
+    assert "action" in [one.name for one in outputs]
+
+
 def readme():
     """The README's and the tutorial's code, in full."""
     root = Path(__file__).parents[1]
@@ -149,7 +159,7 @@ USES = {
     **SUITES,
     "mabrax": lambda: play("jaxmarl/hopper_3x1"),
     "craftax": lambda: play("craftax/Craftax-Classic-Symbolic-v1"),
-    **{use.__name__: use for use in (sb3, torchrl, render, video, report, ray)},
+    **{use.__name__: use for use in (sb3, torchrl, render, video, report, onnx, ray)},
     "readme": readme,
     "all": everything,
 }
