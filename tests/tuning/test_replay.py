@@ -93,12 +93,6 @@ OPERATIONS = {
         t.at[at].subtract(1, mode="clip"),
         lax.dynamic_update_slice(t, t[:2, :2, :1], at),
     ],
-    "single entries": lambda t, at: [
-        *(t.at[at[0], at[1], at[2]].set(at[1], mode=mode) for mode in ("drop", "clip")),
-        *(t.ravel().at[7 * at[0]].set(-1), jnp.asarray(SHARED).at[2, at[0], 1].set(at[2])),
-        jax.vmap(lambda row, index: row.at[index, 1].set(index))(t, at),
-        jax.vmap(lambda row, index: row.at[index].set(-1), (1, 0), 1)(t[:, :3, 0], at),
-    ],
     "shared indices": lambda t, at: lax.fori_loop(
         0, 3, lambda turn, t: t.at[turn].add(t[2 - turn, turn]), t
     ),

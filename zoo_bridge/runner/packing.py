@@ -118,7 +118,8 @@ class Packing:
 
     def unpack(self, buffers: Sequence[Array | np.ndarray]) -> PyTree:
         """The tree, from JAX buffers, or as views into NumPy ones."""
-        words, blocks = buffers[0], []
+        words: Any = buffers[0]
+        blocks = []
         for dtype, span, _ in self._blocks:
             block = words[span].view(dtype) if dtype.itemsize == 4 else words[span].astype(dtype)
             blocks.append(self._shaped(block) if self._copies else block)

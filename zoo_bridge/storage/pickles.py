@@ -7,7 +7,7 @@ Values are then built from the stand-ins by our own code, for the names that it 
 import io
 import pickle
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -88,7 +88,7 @@ def _built(tree: Any, builders: Mapping[str, Builder]) -> Any:
         if isinstance(node, Pickled) and type(node).path in builders:
             return builders[type(node).path](node, build)
         if isinstance(node, Pickled | type):
-            raise _NeedsCodeError(f"a pickle of {node.path[:100]!r}")
+            raise _NeedsCodeError(f"a pickle of {cast(Pickled, node).path[:100]!r}")
         return node
 
     return build(tree)

@@ -4,16 +4,11 @@ Both move slices between a table and a second array, here called the picks: a ga
 a scatter's updates. Where all copies use the same indices, whole rows of lanes move at once.
 """
 
-import math
 from typing import NamedTuple
 
-import jax.numpy as jnp
 from jax import Array, lax
 
-from zoo_bridge.core.node import is_key
-from zoo_bridge.tuning.lanes import Operation, Order, Rule, StoredArray, arranged, places, without
-
-_MOST_COMPARED = 64
+from zoo_bridge.tuning.lanes import Operation, Order, Rule, StoredArray, arranged, places
 
 
 class _Plan(NamedTuple):
@@ -80,8 +75,6 @@ def _scatter(op: Operation) -> list[StoredArray]:
     table, _, updates = op.operands
     if not table.order:
         return op.unchanged()
-    if _sets_one_entry(op):
-        return [_set_by_comparing(op)]
     plan = _plan(op, len(updates.order))
     return op.run(
         [table.stored, plan.indices, updates.at(plan.picks)],
@@ -89,38 +82,6 @@ def _scatter(op: Operation) -> list[StoredArray]:
         dimension_numbers=lax.ScatterDimensionNumbers(*plan.numbers),
         indices_are_sorted=False,
     )
-
-
-def _sets_one_entry(op: Operation) -> bool:
-    """Whether each copy sets one entry of a small table."""
-    table, indices, _ = op.operands
-    window, _, indexed, batch, _ = op.params["dimension_numbers"]
-    return (
-        op.equation.primitive.name == "scatter"
-        and op.params["update_jaxpr"] is None
-        and not window
-        and len(batch) == len(indices.order) - 1 == len(table.order) - len(indexed)
-        and table.order[-1] in batch
-        and math.prod(table.shape[axis] for axis in indexed) <= _MOST_COMPARED
-        and not is_key(table.stored)
-    )
-
-
-def _set_by_comparing(op: Operation) -> StoredArray:
-    """A scatter is a loop over the copies, whereas a comparison is vectorized and fuses."""
-    table, indices, updates = op.operands
-    _, _, indexed, batch, index_batch = op.params["dimension_numbers"]
-    axes = [batch[index_batch.index(axis)] for axis in range(len(batch))]
-    last, hit = len(batch), jnp.ones(table.stored.shape, bool)
-    for column, axis in enumerate(indexed):
-        stored = lax.index_in_dim(indices.stored, column, indices.order.index(last), False)
-        if op.params["mode"] == lax.GatherScatterMode.CLIP:
-            stored = jnp.clip(stored, 0, op.shape[axis] - 1)
-        index = StoredArray(stored, without(indices.order, [last]))
-        counted = lax.broadcasted_iota(stored.dtype, table.stored.shape, table.order.index(axis))
-        hit &= counted == index.broadcast(op.shape, axes, table.order).stored
-    new = updates.broadcast(op.shape, axes, table.order).stored
-    return StoredArray(lax.select(hit, new, table.stored), table.order)
 
 
 _SCATTERS = "scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max"

@@ -37,12 +37,14 @@ from zoo_bridge.tuning.survey import (
     size_of,
 )
 
+_CONTROL_FLOW = "cond", "while", "scan"
 # Anything else may need XLA's runtime, as sorts, callbacks and sums over devices do.
 _SELF_CONTAINED = {
     *axes.RULES,
     *indexing.RULES,
     *threefry.RULES,
-    *("jit", "closed_call", "custom_jvp_call", "custom_vmap_call", "cond", "while", "scan"),
+    *_CONTROL_FLOW,
+    *("jit", "closed_call", "custom_jvp_call", "custom_vmap_call"),
     *("random_seed", "random_wrap", "random_unwrap", "random_clone", "dot_general", "empty"),
 }
 # A kernel has one core and plain loops, so larger arrays and products are better left to XLA.
@@ -51,6 +53,8 @@ _MOST_PRODUCTS = 2**18
 _MOST_PRODUCTS_ON_ONE_THREAD = 2**21
 # A half with fewer operations than this compiles in a moment anyway.
 _LEAST_IN_A_HALF = 300
+# Passing a larger array from one half to the other slows every step down.
+_MOST_AT_A_CUT = 2**16
 
 
 def kernel_jit(
@@ -146,13 +150,10 @@ def _halves(operations: list[JaxprEqn]) -> list[list[JaxprEqn]]:
     """Cut next to a loop or a branch, whose operands and results are in memory anyway."""
     inner = (map(equations, jaxprs_in_params(one.params)) for one in operations)
     before = [0, *itertools.accumulate(1 + len([*itertools.chain(*one)]) for one in inner)]
-    lighter = {
-        cut: min(before[cut], before[-1] - before[cut])
-        for index, one in enumerate(operations)
-        if one.primitive.name in ("cond", "while", "scan")
-        for cut in (index, index + 1)
-    }
-    if max(lighter.values(), default=0) < _LEAST_IN_A_HALF:
+    loops = {i: one for i, one in enumerate(operations) if one.primitive.name in _CONTROL_FLOW}
+    lighter = {cut: min(before[cut], before[-1] - before[cut]) for i in loops for cut in (i, i + 1)}
+    carried = (size_of(variable) for one in loops.values() for variable in one.outvars)
+    if max(lighter.values(), default=0) < _LEAST_IN_A_HALF or max(carried) > _MOST_AT_A_CUT:
         return [operations]
     cut = max(lighter, key=lighter.__getitem__)
     return [operations[:cut], operations[cut:]]
