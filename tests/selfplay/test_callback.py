@@ -33,6 +33,7 @@ def compiled():
     venv = zb.to_sb3(OpponentWrapper(GAME, pool), COPIES)
     learner(venv).learn(1, SelfPlayCallback(pool, every=10**6))
     assert pool.ids == ("a",)
+    venv.reset()  # a later reset, which keeps the results so far, has a program of its own
     return pool, venv
 
 
