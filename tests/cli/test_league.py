@@ -60,7 +60,7 @@ def test_a_general_sum_game_gets_a_solver_that_takes_it(result_of):
 
 
 def test_a_league_whose_policies_need_code_is_reported_without_a_replay(shell):
-    psro(RPS, 1, initial=playing(1, 0, 0), folder="it")
+    psro(RPS, 1, initial=playing(1, 0, 0), solver="uniform", folder="it")
     status, _, err = shell("report it")
     assert status == 0
     assert "no replay" in err
