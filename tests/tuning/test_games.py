@@ -14,8 +14,8 @@ from zoo_bridge.tuning import kernel, replay
 STEPS = 30
 # Their joints magnify float32's rounding past 1e-4 in one step, so they are compared in 64 bits.
 STIFF = ("jaxmarl/halfcheetah_6x1", "jaxmarl/humanoid_9|8")
-# As stiff, and 64 bits do not make them agree to 1e-6. The contact forces in their states magnify
-# rounding most, so only what a step returns is compared.
+# As stiff, and no fixed tolerance holds for their contact forces. Their steps are compared with
+# what the untuned step makes of a state whose last bits are changed.
 WALKERS = ("brax/halfcheetah", "brax/hopper", "brax/walker2d")
 
 
@@ -39,6 +39,40 @@ def _require_close(found, expected, tolerance):
             np.testing.assert_array_equal(found[path], value, err_msg=path)
 
 
+def _with_last_bits_changed(state, random):
+    def changed(path, leaf):
+        if "pipeline_state" not in jax.tree_util.keystr(path) or leaf.dtype.kind != "f":
+            return leaf
+        return np.nextafter(leaf, random.choice([-np.inf, np.inf], leaf.shape).astype(leaf.dtype))
+
+    return {**state, "copies": jax.tree.map_with_path(changed, state["copies"])}
+
+
+def _require_within_rounding(plain, history):
+    """Tuning moves no array of a step much further than one bit of its input does."""
+    random, by_tuning, by_one_bit = np.random.default_rng(0), {}, {}
+
+    def played(state, actions):
+        plain.set_state(state)
+        return _leaves((plain.step(actions), plain.get_state()["copies"]))
+
+    def note(largest, found, expected):
+        for path, value in expected.items():
+            if np.asarray(value).dtype.kind == "f" and np.size(value):
+                gap = np.max(np.abs(found[path] - value) / (1 + np.abs(value)))
+                largest[path] = np.maximum(largest.get(path, 0), gap)
+            elif largest is by_tuning:
+                np.testing.assert_array_equal(found[path], value, err_msg=path)
+
+    for state, actions, results, after in history:
+        expected = played(state, actions)
+        note(by_tuning, _leaves((results, after)), expected)
+        for _ in range(4):
+            note(by_one_bit, played(_with_last_bits_changed(state, random), actions), expected)
+    for path, gap in by_tuning.items():
+        assert gap <= max(1e-4, 4 * by_one_bit[path]), path
+
+
 def _compare(env_id, copies, monkeypatch, tolerance=1e-4):
     history = []
     with quick_compiles(False):
@@ -53,11 +87,13 @@ def _compare(env_id, copies, monkeypatch, tolerance=1e-4):
     monkeypatch.setenv("ZOO_BRIDGE_TUNING", "0")
     plain = _vector(env_id, copies)
     _require_close(first, plain.reset(seed=0), tolerance)
+    if env_id in WALKERS:
+        _require_within_rounding(plain, history)
+        return
     for state, actions, results, after in history:
         plain.set_state(state)  # or differences in rounding would add up
         _require_close(results, plain.step(actions), tolerance)
-        if env_id not in WALKERS:
-            _require_close(after, plain.get_state()["copies"], tolerance)
+        _require_close(after, plain.get_state()["copies"], tolerance)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +127,6 @@ def test_tuning_is_on_and_changes_no_result(env_id, copies, monkeypatch):
 @pytest.mark.sweep
 @pytest.mark.parametrize("env_id", zb.env_ids())
 def test_tuning_changes_no_result_in_any_game(env_id, monkeypatch):
-    tolerances = dict.fromkeys(STIFF, 1e-6) | dict.fromkeys(WALKERS, 1e-2)
     with jax.enable_x64(env_id in STIFF):
-        _compare(env_id, 16, monkeypatch, tolerances.get(env_id, 1e-4))
+        _compare(env_id, 16, monkeypatch, 1e-6 if env_id in STIFF else 1e-4)
     jax.clear_caches()
