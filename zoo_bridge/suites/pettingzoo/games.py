@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Dict, Tuple
+from gymnasium.spaces import Dict, Discrete, Tuple
 from gymnasium.utils import EzPickle
 from pettingzoo import AECEnv, ParallelEnv
 from pettingzoo.utils.conversions import aec_to_parallel
@@ -299,12 +299,14 @@ class Shard:
 
 
 def _members(space: Any, batch: Any) -> list[Any]:
-    """Each row of a batch of actions, as `space.sample()` would give it."""
+    """Each row of a batch of actions, as a member of `space`."""
     if isinstance(space, Dict):
         parts = (_members(part, batch[key]) for key, part in space.spaces.items())
         return [dict(zip(space.spaces, row, strict=True)) for row in zip(*parts, strict=True)]
     if isinstance(space, Tuple):
         return list(zip(*map(_members, space.spaces, batch), strict=True))
+    if isinstance(space, Discrete):  # Python computes faster with its own ints than with NumPy's
+        return batch.tolist()
     return list(batch.astype(space.dtype))
 
 
