@@ -79,6 +79,6 @@ def test_a_game_that_needs_code_is_recognised_when_it_is_given(make, another, wo
     recipe = Population.load(tmp_path).recipe
     assert recipe.needs_game
     assert GameRecipe.of(recipe.given(make()).env) == GameRecipe.of(game) == recipe
-    assert recipe.given(game).env is game
+    assert GameRecipe.of(recipe.given(game).env) == recipe  # and not in its wrappers twice
     with pytest.raises(zb.ZooBridgeError, match=f"another game: .*{words}"):
         recipe.given(another())
