@@ -299,7 +299,10 @@ def _side_by_side(
             orders.put(arguments)
         own = [function(*arguments, share) for share in shares[: len(shares) - len(lines)]]
         # A thread that has failed gives None, and its future raises the error.
-        return own + [line[1].get() or one.result() for line, one in zip(lines, jobs, strict=True)]
+        rest: list[Any] = [
+            results.get() or job.result() for (_, results), job in zip(lines, jobs, strict=True)
+        ]
+        return own + rest
 
     with ThreadPoolExecutor(len(shares)) as pool:
         try:

@@ -100,8 +100,9 @@ def sample_of_play(driver: Turns | Rounds) -> str:
         for _, position in itertools.islice(_random_play(driver), _SAMPLE):
             for agent in driver.env.possible_agents:
                 seen = position.observations.get(agent), position.rewards.get(agent, 0)
+                values = np.hstack([*map(np.ravel, jax.tree.leaves(seen))])
                 with np.errstate(over="ignore"):  # coarse, since machines may round otherwise
-                    digest.update(np.float16(np.hstack([*map(np.ravel, jax.tree.leaves(seen))])))
+                    digest.update(values.astype(np.float16).tobytes())
         return digest.hexdigest()
 
     first = sample()
