@@ -111,5 +111,6 @@ def test_an_extractor_need_only_take_observations_from_its_space():
     ],
 )
 def test_a_network_that_jax_would_play_otherwise_stays_in_torch(function, words):
+    from_sb3(build(PPO))  # for one observation, the first two may give this very graph
     with pytest.warns(HostPolicyWarning, match=words):
         Population(Toy((VECTOR,) * 2, (CHOICE,) * 2, rivals=True)).add("a", applying(function))

@@ -88,6 +88,11 @@ def trace(module: nn.Module, function: Function, key: Hashable = None) -> Traced
     return known[key][1]
 
 
+def is_stock(module: nn.Module) -> bool:
+    """Whether it is made of library layers alone, with no code of the user's."""
+    return _fingerprint(module) is not None
+
+
 def _fingerprint(module: nn.Module) -> list[object] | None:
     """Each part's class, settings and tensors. None if one is a user's, which may do anything."""
     fingerprint: list[object] = []

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -30,7 +30,7 @@ from zoo_bridge.policies.sb3.stand_ins import (
     in_jax,
     observation_inputs,
 )
-from zoo_bridge.policies.sb3.tracing import Recorder, explaining_failures, trace
+from zoo_bridge.policies.sb3.tracing import Recorder, explaining_failures, is_stock, trace
 from zoo_bridge.policies.sb3.training import is_from_a_library
 from zoo_bridge.policies.torch_state import as_array, copy_modules
 
@@ -80,7 +80,8 @@ def translate(
     )
     # Torch refuses to play a network that has diverged, and so does whatever is given this one.
     diverged = any((np.isnan(one) | (one == np.inf)).any() for one in weights.values())
-    if architecture not in _CHECKED and not diverged:
+    # A user's code may give the same graph as another, and do otherwise on a larger batch.
+    if not (diverged or (architecture in _CHECKED and is_stock(policy))):
         require_same_actor(policy, result, examples)
         _CHECKED.add(architecture)
     return result
@@ -147,22 +148,12 @@ def _compare(
     policy: Any, architecture: Architecture, weights: Mapping[str, Any], seen: PyTree
 ) -> None:
     """Against `predict`, on one observation and on several."""
-
-    def decide(weights: PyTree, memory: PyTree, seen: PyTree) -> PyTree:
-        memory, outputs = run_network(architecture, weights, memory, seen)
-        if not choices:
-            outputs["action"] = distributions.choose(architecture, outputs, None, jax.random.key(0))
-        return memory, outputs
-
     generator, choices = np.random.default_rng(0), architecture.interface.actions.choices
     memory: tuple[np.ndarray, ...] = ()
     if architecture.memory:
         shape = 2, _TRIED_ROWS, *architecture.memory
         memory = tuple(generator.uniform(-1, 1, shape).astype(np.float32))
-    # It runs once, so the quickest compilation is best.
-    quickly = known_options(QUICK_COMPILE)
-    compiled = jax.jit(jax.vmap(decide, (None, 0, 0)), compiler_options=quickly)
-    results = jax.device_get(compiled(weights, memory, seen))
+    results = jax.device_get(_compiled_decision(architecture)(weights, memory, seen))
     twin = copy_modules(policy, "cpu")
     for count in (1, _TRIED_ROWS):
         rows, before, (after, outputs) = jax.tree.map(lambda x: x[:count], (seen, memory, results))  # noqa: B023
@@ -180,6 +171,18 @@ def _compare(
             require_close(f"standard deviations{batch}", outputs["std"], normal.scale)
         scale = np.abs(np.concatenate([outputs["mean"].ravel(), action.ravel()])).max()
         require_close(f"actions{batch}", outputs["action"], action, np.nan_to_num(scale))
+
+
+@functools.lru_cache(maxsize=16)
+def _compiled_decision(architecture: Architecture) -> Callable[..., PyTree]:
+    def decide(weights: PyTree, memory: PyTree, seen: PyTree) -> PyTree:
+        memory, outputs = run_network(architecture, weights, memory, seen)
+        if not architecture.interface.actions.choices:
+            outputs["action"] = distributions.choose(architecture, outputs, None, jax.random.key(0))
+        return memory, outputs
+
+    # It seldom runs, so the quickest compilation is best.
+    return jax.jit(jax.vmap(decide, (None, 0, 0)), compiler_options=known_options(QUICK_COMPILE))
 
 
 def _compare_choices(
