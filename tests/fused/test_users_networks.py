@@ -212,6 +212,7 @@ def centred_on_the_batch(net, seen):
 def test_four_cores_learn_what_sb3_does(fused, policy, options, shares, monkeypatch):
     monkeypatch.setattr(training, "_usable_cores", lambda: 4)
     monkeypatch.setattr(training, "_LEAST_SHARE", 1)
+    monkeypatch.setattr(training, "_LEAST_ROWS", 1)
     ours, _ = assert_learns_as_sb3(fused, policy, PLAIN_GAME, **options)
     passed = [key[0] for key, verdict in ours._verdicts.items() if isinstance(verdict, frozenset)]
     assert [update.shares for update in passed] == [shares]

@@ -4,7 +4,7 @@ import functools
 import math
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -35,9 +35,18 @@ from zoo_bridge.runner.placement import Placement
 from zoo_bridge.tuning.options import tuning_wanted
 
 _SMALL_MINIBATCH = 2**27  # rows times weights, up to which one thread is fastest
+_LEAST_ROWS = 512  # in a share, since each also pays for a pass over all weights
 # Threads start one after another, so it takes n squared times this to gain from n of them.
 _LEAST_SHARE = 2**21
 _CHECKED_SEQUENCES = 4
+
+
+class Way(NamedTuple):
+    """How an update runs, as `Update` takes it."""
+
+    placement: Placement
+    shares: int
+    small: bool
 
 
 class DivergedError(ZooBridgeError, FloatingPointError):
@@ -71,10 +80,10 @@ def _update(
     model._update_learning_rate(optimizer)
     for way in _ways(model, placement, minibatches):
         try:
-            run, network, tensors = _checked(model, torch_train, work, per_epoch, *way)
+            run, network, tensors = _checked(model, torch_train, work, per_epoch, way)
             break
         except UntranslatableError:
-            if way[1] == 1:
+            if way.shares == 1:
                 raise
     if network.graph.is_random:
         work = work._replace(seed=np.uint32(torch.randint(2**32, ())))
@@ -98,17 +107,17 @@ def _update(
     _log(model, losses, coefficients, last_epoch=slice((epochs - 1) * per_epoch, None))
 
 
-def _ways(model: Any, placement: Placement, minibatches: Minibatch) -> list[tuple[Placement, int]]:
-    """Where to run, and in how many shares. The last way suits every network."""
-    if not (placement.on_one_cpu and tuning_wanted()):
-        return [(placement, 1)]
+def _ways(model: Any, placement: Placement, minibatches: Minibatch) -> list[Way]:
+    """The fastest first. The last suits every network."""
     rows, sequences = minibatches.rows.shape[1], minibatches.sequences
     products = rows * sum(one.numel() for one in model.policy.parameters() if one.requires_grad)
+    whole = Way(placement, 1, small=products <= _SMALL_MINIBATCH)
+    if not (placement.on_one_cpu and tuning_wanted()):
+        return [whole]
     columns = rows if sequences is None else sequences.keep.shape[-1]
-    most = min(_usable_cores(), math.isqrt(products // _LEAST_SHARE))
+    most = min(_usable_cores(), rows // _LEAST_ROWS, math.isqrt(products // _LEAST_SHARE))
     shares = max((count for count in range(2, most + 1) if columns % count == 0), default=1)
-    whole = placement.on_one_thread if products <= _SMALL_MINIBATCH else placement, 1
-    return [(placement.on_one_thread, shares), whole] if shares > 1 else [whole]
+    return [Way(placement.on_one_thread, shares, small=True), whole] if shares > 1 else [whole]
 
 
 def _usable_cores() -> int:
@@ -120,11 +129,11 @@ def _checked(
     torch_train: Callable[[Any], None],
     work: Work,
     per_epoch: int,
-    placement: Placement,
-    shares: int,
+    way: Way,
 ) -> tuple[Callable[[Work], UpdateState], ActorCritic, dict[str, torch.Tensor]]:
     """The update as a function, once it has agreed with torch, and its network and tensors."""
     policy, optimizer, (rows, real, sequences) = model.policy, model.policy.optimizer, work[2]
+    shares = way.shares
     batch = Batch(
         observations=jax.tree.map(lambda x: x[rows[0, ::shares]], work.samples.observations),
         masked=work.samples.action_masks is not None,
@@ -134,7 +143,7 @@ def _checked(
     network, tensors = translate(policy, batch, acting=False)
     if shares > 1 and (network.graph.writes or network.graph.is_random):
         raise UntranslatableError("it keeps statistics or draws numbers for a whole minibatch")
-    update = Update(network, bool(model.normalize_advantage), placement, shares)
+    update = Update(network, bool(model.normalize_advantage), *way)
 
     def run(trained: frozenset[str], work: Work) -> UpdateState:
         adam = Adam(optimizer, {name: one for name, one in tensors.items() if name in trained})

@@ -181,12 +181,14 @@ class Update:
         network: For one share of a minibatch.
         placement: Its devices split each minibatch between them.
         shares: On one device, so many threads do that. The network must treat each row by itself.
+        small: XLA keeps the work between matrix products on one thread.
     """
 
     network: ActorCritic
     normalize_advantage: bool
     placement: Placement
-    shares: int = 1
+    shares: int
+    small: bool
 
     def __call__(self, adam: Adam, others: Weights, work: Work) -> UpdateState:
         """The state after the update, in NumPy."""
@@ -329,5 +331,5 @@ def _compiled(update: Update, method: Callable[..., Any], forms: Any = None) -> 
         return result if isinstance(result, Gradient) else (jax.tree.leaves(result[0]), result[1])
 
     shared, options = update.placement.shared, {**WIDE_VECTORS}
-    options |= ONE_THREAD if update.placement.serial else {}
+    options |= ONE_THREAD if update.small else {}
     return tuned_jit(call, options, in_shardings=shared, out_shardings=shared)

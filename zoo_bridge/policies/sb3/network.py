@@ -11,6 +11,7 @@ from gymnasium import Space
 from gymnasium.spaces import Dict
 from jax import Array
 
+from zoo_bridge._compat import is_tracer
 from zoo_bridge.core.learnable import decode_action, encode_observation
 from zoo_bridge.core.node import HostOnly, PyTree
 from zoo_bridge.core.normalizer import Normalizer
@@ -37,7 +38,7 @@ class SB3Policy(NetworkPolicy):
         normalizer: The statistics of a `VecNormalize`, in the model's spaces.
     """
 
-    data_fields = ("weights", "normalizer")
+    data_fields = ("_turned_weights", "normalizer")
 
     def __init__(
         self,
@@ -50,11 +51,25 @@ class SB3Policy(NetworkPolicy):
         _check_shapes(architecture, tuple(forms))
         self.architecture = architecture
         # The CPU backend may share memory with what it is given, hence the copy.
-        self.weights, self.normalizer = jax.device_put(
-            jax.tree.map(functools.partial(np.array, order="C"), (dict(weights), normalizer))
+        self._turned_weights, self.normalizer = jax.device_put(
+            jax.tree.map(functools.partial(np.array, order="C"), (self._turn(weights), normalizer))
         )
         self.game_spaces: tuple[Space, Space] | None = None
         self._inputs = HostOnly(Inputs())
+
+    @property
+    def weights(self) -> dict[str, Any]:
+        """By their names in torch, and in torch's shapes."""
+        return self._turn(self._turned_weights)
+
+    def _turn(self, weights: Mapping[str, Any]) -> dict[str, Any]:
+        """Matrices are held transposed, or a large pool would transpose one for every move."""
+        calls = self.architecture.graph.calls
+        matrices = {arguments[1] for name, arguments, _ in calls if name == "linear"}
+        return {
+            name: (one if is_tracer(one) else np.asarray(one)).T if f"@{name}" in matrices else one
+            for name, one in weights.items()
+        }
 
     @classmethod
     def from_version_1(cls, fields: Mapping[str, Any], weights: Mapping[str, np.ndarray]) -> Self:
