@@ -100,6 +100,11 @@ class Adapter:
         """The `zb.Env` stack that this adapter runs."""
         return self._runner.env
 
+    @property
+    def has_masks(self) -> bool:
+        """Whether the game gives action masks."""
+        return bool(jax.tree.leaves(self._runner.output_shapes.observed.mask))
+
     def get_state(self) -> dict[str, Any]:
         """Take a checkpoint: the games, their keys, statistics and running opponents.
 

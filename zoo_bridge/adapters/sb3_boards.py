@@ -16,7 +16,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict
 
 from zoo_bridge._process import when_imported
-from zoo_bridge.adapters.sb3_guards import adapters_under
+from zoo_bridge.core.learnable import adapters_under
 from zoo_bridge.core.spaces import space_leaves
 
 _TERMINAL = "terminal_observation"

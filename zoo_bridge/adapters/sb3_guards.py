@@ -17,9 +17,9 @@ from gymnasium import Space
 from zoo_bridge.adapters.base import Adapter, StatisticsSource
 from zoo_bridge.core import Env
 from zoo_bridge.core.errors import IncompatibleError
+from zoo_bridge.core.learnable import SB3_MODULES, adapters_under, is_maskable
 from zoo_bridge.core.wrapper import layers
 
-_PACKAGES = ("stable_baselines3.", "sb3_contrib.")
 _NORMALIZER = "RunningNormalizeObservation"
 
 
@@ -28,16 +28,9 @@ def sb3_frames() -> list[FrameType]:
     if "stable_baselines3" not in sys.modules:
         return []
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return [frame for frame in frames if frame.f_globals.get("__name__", "").startswith(_PACKAGES)]
-
-
-def adapters_under(venv: Any) -> list[Adapter]:
-    """Ours under SB3's wrappers: `to_sb3`, or each `to_gymnasium` in a `DummyVecEnv`."""
-    from stable_baselines3.common.vec_env import DummyVecEnv
-
-    base = getattr(venv, "unwrapped", None)
-    envs = [env.unwrapped for env in base.envs] if isinstance(base, DummyVecEnv) else [base]
-    return [env for env in envs if isinstance(env, Adapter)]
+    return [
+        frame for frame in frames if frame.f_globals.get("__name__", "").startswith(SB3_MODULES)
+    ]
 
 
 def observation_normalizer(game: Env) -> Any:
@@ -122,7 +115,7 @@ def _check_evaluation(adapter: Adapter, model: Any, venv: Any) -> None:
 
 
 def _require_unmasked(model: Any) -> None:
-    maskable = hasattr(getattr(getattr(model, "policy", model), "action_dist", 0), "apply_masking")
+    maskable = is_maskable(getattr(model, "policy", model))
     if maskable and getattr(model.action_space, "zoo_bridge", {}).get("masks"):
         raise IncompatibleError(
             "This model learns with action masks, and SB3's evaluate_policy and EvalCallback would "

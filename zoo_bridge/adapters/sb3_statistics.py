@@ -32,6 +32,7 @@ class StatisticsAsVecNormalize(VecNormalize):
     of the adapter inside it. Files from `save` name this class, so its path is stored data.
     """
 
+    stands_for_adapter = True
     changes_play = False
     venv: SB3Adapter
     # Those of a file from `save`, until `VecNormalize.load` gives it an environment.
@@ -141,13 +142,6 @@ def with_statistics_shown(adapter: SB3Adapter) -> SB3Adapter:
     if observation_normalizer(adapter.game) is None:
         return adapter
     return cast(SB3Adapter, StatisticsAsVecNormalize(adapter))
-
-
-def wrappers_of(env: VecEnv) -> list[VecEnvWrapper]:
-    """SB3's wrappers around an environment, from the inside out. Ours is not among them."""
-    if not isinstance(env, VecEnvWrapper) or isinstance(env, StatisticsAsVecNormalize):
-        return []
-    return [*wrappers_of(env.venv), env]
 
 
 def _as_moments(statistic: Mapping[str, PyTree]) -> Moments:

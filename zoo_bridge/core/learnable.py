@@ -1,6 +1,7 @@
-"""Spaces that Stable-Baselines3 can learn on, and the pure maps between them and a game's own.
+"""What stands between a game and a Stable-Baselines3 model: spaces to learn on, and its wrappers.
 
-`to_sb3` and `from_sb3` both use them, so a snapshot gets the inputs that it was trained on.
+`to_sb3` and `from_sb3` use the same maps, so a snapshot gets the inputs that it was trained on.
+Nothing here imports SB3.
 """
 
 import functools
@@ -8,16 +9,19 @@ import operator
 from types import ModuleType
 from typing import Any
 
+import gymnasium
 import jax.numpy as jnp
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from jax import Array
 
+from zoo_bridge.core.env import Env
 from zoo_bridge.core.errors import UnsupportedError
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import SpacePath, bounds, device_dtype, map_space, space_leaves
 
+SB3_MODULES = ("stable_baselines3.", "sb3_contrib.")
 # SB3 refuses unbounded actions, so a missing bound is put this far from the other one, or from 0.
 UNBOUNDED_REACH = 10.0
 
@@ -135,3 +139,35 @@ def decode_action(
         return value + bounds(leaf)[0].astype(value.dtype)
 
     return map_space(decode, space)
+
+
+def is_maskable(policy: object) -> bool:
+    """Whether an SB3 policy takes action masks."""
+    return hasattr(getattr(policy, "action_dist", None), "apply_masking")
+
+
+def adapters_under(venv: object) -> list[Any]:
+    """Ours inside SB3's and Gymnasium's wrappers: `to_sb3`, or those in a `DummyVecEnv`."""
+    base = getattr(venv, "unwrapped", None)
+    envs = getattr(base, "envs", None)
+    found = [env.unwrapped for env in envs] if isinstance(envs, list) else [base]
+    return [env for env in found if isinstance(getattr(env, "game", None), Env)]
+
+
+def adapter_under(venv: object) -> Any:
+    """The first of `adapters_under`, or None."""
+    return next(iter(adapters_under(venv)), None)
+
+
+def wrappers_of(venv: Any) -> list[Any]:
+    """SB3's and Gymnasium's wrappers, from the inside out. One that `to_sb3` gave is left out."""
+    found = []
+    # Through `vars` and `type`, since SB3's wrappers answer `getattr` with what an inner one says.
+    while "venv" in vars(venv) and not hasattr(type(venv), "stands_for_adapter"):
+        found.append(venv)
+        venv = venv.venv
+    env = venv.envs[0] if isinstance(vars(venv).get("envs"), list) else None
+    while isinstance(env, gymnasium.Wrapper):
+        found.append(env)
+        env = env.env
+    return found[::-1]

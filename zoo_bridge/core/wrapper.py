@@ -2,22 +2,97 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import gymnasium
+import jax
 import numpy as np
 from jax import Array
 
-from zoo_bridge.core.driving import DRIVEN
+from zoo_bridge.core.batching import over_copies, when
 from zoo_bridge.core.env import Actions, Env, State, Statistics
 from zoo_bridge.core.errors import InvalidArgumentError
 from zoo_bridge.core.node import PyTree
-from zoo_bridge.core.timestep import TimeStep
+from zoo_bridge.core.timestep import TimeStep, with_added
+
+T = TypeVar("T")
+
+
+def _with_final(game: Env, state: State, timestep: TimeStep) -> TimeStep:
+    final = {"final_observation": timestep.observation}
+    if game.state_space is not None:
+        final["final_global_state"] = game.global_state(state)
+    return timestep.replace(info=with_added(timestep.info, final))
+
+
+def _per_key(env: Env, function: Callable[..., T], *args: PyTree, key: Array) -> T:
+    if not env.batched:
+        return function(*args, key)
+    typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+    if key.ndim != (1 if typed else 2):
+        raise InvalidArgumentError(
+            f"A VecEnv takes one key for each copy, not an array of shape {key.shape}. "
+            "Pass jax.random.split(key, num_envs)."
+        )
+    return over_copies(function)(*args, key)
+
+
+def _start(env: Env, start: Callable[..., PyTree], *state: State, key: Array) -> PyTree:
+    def started(*arguments: PyTree) -> tuple[State, TimeStep]:
+        state, timestep = start(*arguments)
+        return state, _with_final(env.plain(), state, timestep) if env.auto_resets else timestep
+
+    return _per_key(env, started, *state, key=key)
+
+
+def _step(env: Env, state: State, actions: Actions, key: Array) -> tuple[State, TimeStep]:
+    game = env.plain()
+
+    def step_and_restart(state: State, actions: Actions, key: Array) -> tuple[State, TimeStep]:
+        step_key, restart_key = jax.random.split(key)
+        state, last = game.step(state, actions, step_key)
+        last = _with_final(game, state, last)
+
+        def restart() -> tuple[State, TimeStep]:
+            restarted, first = game.restart(game.active_where(state, last.done), restart_key)
+            return restarted, last.replace(
+                observation=first.observation, action_mask=first.action_mask, acting=first.acting
+            )
+
+        return when(last.done, restart, (state, last))
+
+    step = step_and_restart if env.auto_resets else game.step
+    return _per_key(env, step, state, actions, key=key)
+
+
+def _per_copy(env: Env, function: Callable[[State], T], state: State) -> T:
+    return over_copies(function)(state) if env.batched else function(state)
+
+
+def _statistics(env: Env, state: State) -> dict[str, PyTree]:
+    # Every copy holds the same values.
+    one_copy = jax.tree.map(lambda leaf: leaf[0], state) if env.batched else state
+    return env.plain().statistics(one_copy)
+
+
+def _load_statistics(env: Env, state: State, statistics: Statistics) -> State:
+    return _per_copy(env, lambda one: env.plain().load_statistics(one, statistics), state)
+
+
+# How a stack with `VecEnv` or `AutoReset` runs each method: batched, and with resets.
+_DRIVEN: dict[str, Callable[..., PyTree]] = {
+    "reset": lambda env, key: _start(env, env.plain().reset, key=key),
+    "restart": lambda env, state, key: _start(env, env.plain().restart, state, key=key),
+    "step": _step,
+    "global_state": lambda env, state: _per_copy(env, env.plain().global_state, state),
+    "statistics": _statistics,
+    "load_statistics": _load_statistics,
+}
 
 
 def _seeing_one_copy(method: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """Let `method` assume one copy and one episode: batching and resets are put around it."""
-    drive = DRIVEN[method.__name__]
+    drive = _DRIVEN[method.__name__]
 
     @functools.wraps(method)
     def call(self: Env, *args: PyTree, **kwargs: PyTree) -> PyTree:
@@ -71,7 +146,7 @@ class Wrapper(Env):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        for name in DRIVEN.keys() & vars(cls).keys():
+        for name in _DRIVEN.keys() & vars(cls).keys():
             setattr(cls, name, _seeing_one_copy(vars(cls)[name]))
 
     def __init__(self, env: Env) -> None:

@@ -28,8 +28,8 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedul
 from stable_baselines3.common.vec_env import VecEnv
 
 from zoo_bridge.adapters.sb3 import SB3Adapter
-from zoo_bridge.adapters.sb3_statistics import wrappers_of
 from zoo_bridge.core.errors import IncompatibleError, UnsupportedError, unknown_id, whole_number
+from zoo_bridge.core.learnable import adapter_under, wrappers_of
 from zoo_bridge.core.memory import bytes_of, require_memory
 from zoo_bridge.core.spaces import placeholder
 from zoo_bridge.fused.collecting import Extras, play_rollout
@@ -43,7 +43,6 @@ from zoo_bridge.policies.sb3.training import (
     CRITICS,
     INPUTS_MEMBER,
     TrainingInputs,
-    adapter_under,
     critic_state_space,
     has_masks,
 )
@@ -203,10 +202,12 @@ class _Fused(_Algorithm):  # type: ignore[misc,valid-type]
     def train(self) -> None:
         """SB3's update from `rollout_buffer`, in one compiled call."""
         self.policy.set_training_mode(True)
-        adapter = _adapter_of(self.env)
+        adapter = adapter_under(self.env)
         try:
             _check_buffer(self.rollout_buffer)
-            placement = adapter._runner.placement if adapter else Placement.of(1)
+            placement = (
+                adapter._runner.placement if isinstance(adapter, SB3Adapter) else Placement.of(1)
+            )
             return update(self, placement, lambda twin: super().train())
         except UntranslatableError as reason:
             self._fall_back(reason, "updates in torch")
@@ -260,7 +261,7 @@ class _Fused(_Algorithm):  # type: ignore[misc,valid-type]
             self.policy_kwargs = {**self.policy_kwargs, "needs_masks": needed}
 
     def _state_dim(self, env: VecEnv | None) -> int:
-        if (adapter := _adapter_of(env)) is None:
+        if not isinstance(adapter := adapter_under(env), SB3Adapter):
             raise UnsupportedError('critic="global" needs an environment from zb.to_sb3.')
         return critic_input_size(critic_state_space(adapter.game)) + len(adapter.agents)
 
@@ -516,11 +517,6 @@ def rollout_bytes(observation_space: Space, samples: int) -> int:
     """The least memory that a rollout takes, in SB3's buffer and on the device together."""
     # An action, a value, a reward and such go with each observation.
     return 2 * samples * (bytes_of(placeholder(observation_space)) + 32)
-
-
-def _adapter_of(env: VecEnv | None) -> SB3Adapter | None:
-    adapter = getattr(env, "unwrapped", None)
-    return adapter if isinstance(adapter, SB3Adapter) else None
 
 
 def _gives_masks(env: VecEnv) -> bool:

@@ -3,16 +3,16 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Self
 
-import gymnasium
 import jax
 import numpy as np
 from gymnasium import Space
 
 from zoo_bridge.core import Env
 from zoo_bridge.core.errors import IncompatibleError, UnsupportedError
+from zoo_bridge.core.learnable import adapter_under, wrappers_of
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.normalizer import Normalizer
 from zoo_bridge.core.wrapper import layers
@@ -52,15 +52,6 @@ def training_adapter(model: object) -> Any:
     return adapter_under(model.get_env() if hasattr(model, "get_env") else None)
 
 
-def adapter_under(venv: object) -> Any:
-    """The adapter inside SB3's and Gymnasium's wrappers, or None."""
-    adapter = getattr(venv, "unwrapped", None)
-    # SB3 puts a Gymnasium environment into a DummyVecEnv of its own.
-    if isinstance(envs := getattr(adapter, "envs", None), list):
-        adapter = envs[0].unwrapped
-    return adapter if isinstance(getattr(adapter, "game", None), Env) else None
-
-
 def has_masks(adapter: Any) -> bool:
     """Whether the adapter's game has action masks."""
     return bool(jax.tree.leaves(adapter._runner.output_shapes.observed.mask))
@@ -86,14 +77,12 @@ class TrainingInputs:
         from zoo_bridge.wrappers import RunningNormalizeObservation
         from zoo_bridge.wrappers.records import wrappers_in_play
 
-        adapter, outer = adapter_under(venv), list(filter(_changes_play, _foreign_wrappers(venv)))
+        adapter, outer = adapter_under(venv), list(filter(_changes_play, wrappers_of(venv)))
         wrapper = vec_normalize_in(venv)
         moments = None if wrapper is None else vec_normalize_moments(wrapper)
         if adapter is None:  # its wrappers are unknown, but running statistics would be lost
             outer = [one for one in outer if "obs_rms" in vars(one)]
-        foreign = [
-            {"name": type(one).__name__, "arguments": {}, "own": True} for one in outer[::-1]
-        ]
+        foreign = [{"name": type(one).__name__, "arguments": {}, "own": True} for one in outer]
         if adapter is None:
             return cls(Inputs(foreign or None), None, moments)
         wrappers, statistics = wrappers_in_play(adapter.game) + foreign, adapter.get_statistics()
@@ -197,7 +186,7 @@ def vec_normalize_in(venv: Any) -> Any:
 
     found = [
         wrapper
-        for wrapper in _foreign_wrappers(venv)
+        for wrapper in reversed(wrappers_of(venv))
         if isinstance(wrapper, VecNormalize) and getattr(type(wrapper), "changes_play", True)
     ]
     normalizing = [wrapper for wrapper in found if wrapper.norm_obs]
@@ -226,17 +215,6 @@ def _running(wrapper: Any) -> dict[str, Any]:
     running = wrapper.obs_rms if wrapper.norm_obs else {}
     by_key = running if isinstance(running, dict) else {None: running}
     return {input_name(key): one for key, one in by_key.items()}
-
-
-def _foreign_wrappers(venv: Any) -> Iterator[Any]:
-    """SB3's and Gymnasium's wrappers, from the outside in."""
-    while "venv" in vars(venv):
-        yield venv
-        venv = venv.venv
-    env = venv.envs[0] if isinstance(vars(venv).get("envs"), list) else None
-    while isinstance(env, gymnasium.Wrapper):
-        yield env
-        env = env.env
 
 
 def _changes_play(wrapper: object) -> bool:
