@@ -3,9 +3,7 @@ import os
 import sys
 from typing import NamedTuple
 
-import jax
 import pytest
-from jax.experimental.compilation_cache import compilation_cache
 
 from zoo_bridge.cli import main
 
@@ -14,17 +12,6 @@ class Result(NamedTuple):
     status: int
     out: str
     err: str
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _compile_cache(tmp_path_factory):
-    """As on the command line, where a resumed run does not compile again."""
-    before = jax.config.jax_compilation_cache_dir
-    compilation_cache.set_cache_dir(before or str(tmp_path_factory.getbasetemp() / "compiled"))
-    compilation_cache.reset_cache()
-    yield
-    compilation_cache.set_cache_dir(before)
-    compilation_cache.reset_cache()
 
 
 @pytest.fixture

@@ -1,5 +1,9 @@
-"""A game of one team, small enough to learn in a few updates."""
+"""Games that are small enough to learn in a few updates, and helpers for their folders."""
 
+import json
+from pathlib import Path
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Box, Discrete
@@ -40,3 +44,29 @@ class Agree(zb.Env):
             info={ODD_NAME: agreed},
             agent_info={"choice": chosen.astype(jnp.int32)},
         )
+
+
+class Doomed(Agree):
+    """It says that the team has lost, whatever it earns."""
+
+    def _timestep(self, chosen, over):
+        return super()._timestep(chosen, over).replace(info={"won_episode": jnp.bool(False)})
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("[!.]*") if path.is_file()}
+
+
+def lose(policy_id, run="run"):
+    policies = json.loads(Path(run, "pool_0/manifest.json").read_text())["policies"]
+    (checksum,) = (policy["sha256"] for policy in policies if policy["id"] == policy_id)
+    Path(run, f"pool_0/weights/{checksum}.safetensors").unlink()
+
+
+def assert_same(policy, other):
+    for ours, theirs in zip(jax.tree.leaves(policy), jax.tree.leaves(other), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
+def stop_at_once(run, steps):
+    return False

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import typer
 
-from zoo_bridge.cli.options import assignments, count, run_folder
+from zoo_bridge.cli.flags import assignments, count
 from zoo_bridge.cli.output import show
+from zoo_bridge.cli.training import run_folder
 from zoo_bridge.games import KuhnPoker
 
 

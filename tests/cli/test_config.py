@@ -8,7 +8,7 @@ import torch
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from stable_baselines3 import PPO
 
-from tests.cli.test_runs import assert_same
+from tests.cli.games import assert_same
 from zoo_bridge.experiments.config import TrainConfig, merged_config
 from zoo_bridge.experiments.settings import PolicyArguments, PPOArguments
 from zoo_bridge.league import League
@@ -85,14 +85,16 @@ def test_every_plain_argument_of_ppo_and_its_policy_is_known():
 
 def test_a_runs_config_repeats_it(result_of):
     Path("run.yaml").write_text(TEXT)
-    line = "train --config run.yaml --copies 16 --episodes 8 --seed 3 --ppo n_steps=4"
+    line = "train --config run.yaml --copies 16 --episodes 0 --seed 3 --ppo n_steps=4"
     ppo = "--ppo vf_coef=0.25 --ppo optimizer_kwargs={'eps':1e-3} --ppo"
-    first = result_of(f"{line} --out first {ppo}", "net_arch={'pi': [8], 'vf': [4, 4]}")
+    result_of(f"{line} --out first {ppo}", "net_arch={'pi': [8], 'vf': [4, 4]}")
     model = PPO.load("first/model_0.zip")
     assert (model.vf_coef, model.policy.optimizer.defaults["eps"]) == (0.25, 1e-3)
     assert (model.policy.value_net.in_features, model.policy.activation_fn) == (4, torch.nn.Tanh)
-    assert result_of("train --config first/config.yaml --out second")["after"] == first["after"]
-    assert_same(*(Run.load(name).populations["latest"] for name in ("first", "second")))
+    result_of("train --config first/config.yaml --out second")
+    first, second = Run.load("first"), Run.load("second")
+    assert [one.returns for one in first.history] == [one.returns for one in second.history]
+    assert_same(first.populations["latest"], second.populations["latest"])
     assert Path("second/config.yaml").read_text() == Path("first/config.yaml").read_text()
 
 

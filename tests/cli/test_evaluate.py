@@ -37,7 +37,7 @@ def test_a_pool_of_the_first_format_asks_for_options_only_until_they_are_given(s
     manifest = json.loads(Path("pool/manifest.json").read_text())
     del manifest["recipe"]
     Path("pool/manifest.json").write_text(json.dumps({**manifest, "version": 1}))
-    assert "give them with --set" in shell("evaluate pool --episodes 2").err
+    assert "give them with --set" in open_source("pool").notes[0]
     status, out, err = shell("evaluate pool --episodes 2 --json --set", f"payoffs={PAYOFFS}")
     assert (status, err, json.loads(out)["nash_conv"]) == (0, "", pytest.approx(1.5))
 
@@ -51,12 +51,12 @@ def test_a_pool_that_has_lost_a_policy_is_not_scored_without_it(error_of, result
     assert played["nash_conv"] == pytest.approx(4.747222)  # uniform play, in OpenSpiel
 
 
-def test_another_game_is_refused_or_else_named_in_the_output(shell, error_of, result_of):
+def test_another_game_is_refused_or_else_named_in_the_output(shell, error_of):
     save_pool(zb.make("zoo/matrix", payoffs=np.eye(3).tolist()))
     assert "--other-game" in error_of(f"evaluate {RPS} --against pool")
     status, out, err = shell(f"evaluate {RPS} --against pool --episodes 2 --other-game")
     assert (status, "another game" in out, "another game" in err) == (0, True, True)
-    (said,) = result_of("evaluate pool --set max_cycles=1 --episodes 2")["notes"]
+    (said,) = open_source("pool", options={"max_cycles": 1}).notes
     assert "'max_cycles': 1" in said
 
 
@@ -96,11 +96,12 @@ def test_an_id_cannot_steer_the_terminal(error_of):
 
 
 def test_a_cooperative_game_has_no_rates(shell):
-    status, out, _ = shell("evaluate jaxmarl/MPE_simple_spread_v3 --set max_cycles=1 --episodes 2")
-    assert (status, "return -" in out, "%" in out) == (0, True, False)
+    status, out, _ = shell("evaluate tests.cli.games:Agree --episodes 2")
+    assert (status, "return " in out, "%" in out) == (0, True, False)
 
 
 def test_a_games_own_win_flag_is_shown_as_wins(result_of):
-    (score,) = result_of("evaluate jaxmarl/HeuristicEnemySMAX --episodes 8")["scores"]
-    assert (score["win_rate"], score["loss_rate"]) == (0, 1)  # random play is wiped out
+    (score,) = result_of("evaluate tests.cli.games:Doomed --episodes 32")["scores"]
+    assert (score["win_rate"], score["loss_rate"]) == (0, 1)
+    assert score["mean_return"] > 0
     assert score["metrics"]["won_episode"] == 0

@@ -7,7 +7,7 @@ import pytest
 
 import zoo_bridge as zb
 from tests.league.players import playing
-from zoo_bridge.cli import league as command
+from zoo_bridge.cli import training as command
 from zoo_bridge.league import League, SB3Oracle, psro
 from zoo_bridge.policies import RandomPolicy
 from zoo_bridge.selfplay import Population
@@ -23,7 +23,7 @@ def test_a_league_is_stopped_resumed_scored_and_reported(shell, result_of, error
 
     folder = "runs/zoo_kuhn_poker_league"
     with monkeypatch.context() as patch:
-        patch.setattr(command, "_state", press_ctrl_c)
+        patch.setattr(command, "_league_state", press_ctrl_c)
         status, out, _ = shell("league zoo/kuhn_poker --iterations 30 --target 1e-9 --json")
     stopped = json.loads(out)
     assert (status, stopped["iterations"]) == (130, 2)
@@ -68,7 +68,7 @@ def test_a_league_whose_policies_need_code_is_reported_without_a_replay(shell):
 
 
 def test_a_league_of_teammates_shows_their_return_and_no_exploitability(shell):
-    game = "jaxmarl/MPE_simple_reference_v3 --set max_cycles=1"
+    game = "tests.cli.games:Agree"
     status, out, err = shell(f"league {game} --iterations 0 --episodes 2 --solver uniform")
     assert (status, "Value" in out, "NashConv" in out + err) == (0, True, False)
 

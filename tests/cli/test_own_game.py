@@ -10,8 +10,8 @@ import cloudpickle
 import pytest
 
 import zoo_bridge as zb
-from tests.cli.test_train import contents
-from zoo_bridge.cli.options import run_folder
+from tests.cli.games import contents
+from zoo_bridge.cli.training import run_folder
 from zoo_bridge.policies import RandomPolicy
 from zoo_bridge.selfplay import Population
 from zoo_bridge.training import Run, train

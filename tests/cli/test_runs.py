@@ -15,10 +15,10 @@ from stable_baselines3.common.vec_env import VecNormalize
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import zoo_bridge as zb
-from tests.cli.games import ODD_NAME, SMALL, Agree
-from tests.cli.test_train import contents, lose
+from tests.cli.games import ODD_NAME, SMALL, Agree, assert_same, contents, lose, stop_at_once
 from tests.league.players import Remote, playing
 from zoo_bridge.fused import GridCNN
+from zoo_bridge.league import nash_conv
 from zoo_bridge.policies import from_sb3
 from zoo_bridge.selfplay import Population
 from zoo_bridge.storage.tables import printable
@@ -26,15 +26,7 @@ from zoo_bridge.training import Run, load_runs, train
 from zoo_bridge.wrappers import FrameStack, load_statistics
 
 GAME = "tests.cli.games:Agree"
-
-
-def stop_at_once(run, steps):
-    return False
-
-
-def assert_same(policy, other):
-    for ours, theirs in zip(jax.tree.leaves(policy), jax.tree.leaves(other), strict=True):
-        np.testing.assert_array_equal(ours, theirs)
+V2 = Path(__file__).parents[1] / "experiments" / "v2"
 
 
 def curves(run):
@@ -46,12 +38,12 @@ def curves(run):
 def trained(tmp_path_factory):
     """Two seeds, which were stopped within the first and then resumed."""
     folder = tmp_path_factory.mktemp("seeds")
-    (first,) = train(
+    first, _ = train(
         GAME, folder, 192, seeds=2, episodes=16, progress=lambda _, steps: steps < 100, **SMALL
     )
     assert (first.steps, first.final_scores) == (128, None)
-    with pytest.warns(UserWarning, match=r"seeds \[1\] .* have not begun"):
-        load_runs(folder)
+    stopped = [(run.steps, run.final_scores) for run in load_runs(folder)]
+    assert stopped == [(128, None), (0, None)]  # a seed that has not begun is not left out
     with open(first.folder / "curves" / "progress.csv", "a") as file:
         file.write("half a row")
     with pytest.warns(UserWarning, match="kept as progress.kept.csv"):
@@ -96,6 +88,17 @@ def test_seeds_stay_equally_long(seeds, error_of):
     before = contents(seeds)
     assert "equally long" in error_of(f"train {GAME} --out seeds --resume --seeds 3 --steps 64")
     assert contents(seeds) == before
+
+
+@pytest.mark.sweep
+def test_seeds_and_steps_are_added_and_then_all_replaced(seeds, result_of):
+    done = result_of(f"train {GAME} --out seeds --resume --seeds 3 --steps 256")["seeds"]
+    assert [(one["seed"], one["steps"]) for one in done] == [(0, 256), (1, 256), (2, 256)]
+    assert result_of(f"evaluate seeds --game {GAME} --against seeds --policy seed_2")["scores"]
+    (seeds / "seed_2" / "notes.txt").write_text("mine")
+    result_of(f"train {GAME} --out seeds --overwrite --steps 1 --copies 2 --episodes 0")
+    kept = sorted(path for path in contents(seeds) if "seed_" in str(path))
+    assert kept == [seeds / "seed_0/curves/progress.kept.csv", seeds / "seed_2/notes.txt"]
 
 
 def test_resuming_mends_each_seed(seeds, error_of, result_of):
@@ -152,6 +155,19 @@ def test_nothing_is_written_through_a_link(name, seeds):
     assert contents(outside) == before
 
 
+@pytest.mark.parametrize("name", ["seeds", "response", "walk"])
+def test_a_run_of_version_2_goes_on_and_can_then_be_replaced(name, result_of):
+    before = load_runs(shutil.copytree(V2 / name, "run"))
+    steps = before[0].steps + before[0].settings.rollout
+    game = V2 / "walk.py:Walk" if name == "walk" else "zoo/matrix"
+    result_of(f"train --out run --resume --steps {steps}", game)
+    for old, new in zip(before, load_runs("run"), strict=True):
+        assert (new.history[:-1], new.steps) == (old.history, steps)
+    assert not list(Path("run").rglob("*.kept*"))
+    train(GAME, "run", 1, overwrite=True, episodes=0, **SMALL)
+    assert len(list(Path("run").rglob("*.safetensors"))) == 2  # statistics and one policy
+
+
 def test_a_model_that_is_copied_out_of_its_run_plays_as_the_run_does(seeds):
     run, seen = Run.load(seeds / "seed_0"), np.float32([6])
     shipped = from_sb3(shutil.copy(run.folder / "model_0.zip", "agent.zip"))
@@ -171,8 +187,8 @@ def test_a_source_brings_the_wrappers_that_the_game_lacks(result_of):
     for name in ("init", "against"):
         run = train("zoo/matrix", name, **{name: "stacked/model_0.zip"}, **options)
         assert run.recipe == source.recipe
-    own = result_of("evaluate stacked --episodes 2")["nash_conv"]
-    assert result_of("evaluate stacked/model_0.zip --game zoo/matrix")["nash_conv"] == own
+    scored = result_of("evaluate stacked/model_0.zip --game zoo/matrix")
+    assert scored["nash_conv"] == nash_conv(source.game, source.populations["latest"])
     with pytest.raises(zb.ZooBridgeError, match="same wrappers"):
         train(FrameStack(zb.make("zoo/matrix"), 3), "other", against="stacked", **options)
 
@@ -288,17 +304,6 @@ def test_another_algorithms_network_is_refused(tmp_path):
     with pytest.raises(zb.ZooBridgeError, match="not a network that train builds"):
         train("gymnax/CartPole-v1", tmp_path / "run", init=model)
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.sweep
-def test_seeds_and_steps_are_added_and_then_all_replaced(seeds, result_of):
-    done = result_of(f"train {GAME} --out seeds --resume --seeds 3 --steps 256")["seeds"]
-    assert [(one["seed"], one["steps"]) for one in done] == [(0, 256), (1, 256), (2, 256)]
-    assert result_of(f"evaluate seeds --game {GAME} --against seeds --policy seed_2")["scores"]
-    (seeds / "seed_2" / "notes.txt").write_text("mine")
-    result_of(f"train {GAME} --out seeds --overwrite --steps 1 --copies 2 --episodes 0")
-    kept = sorted(path for path in contents(seeds) if "seed_" in str(path))
-    assert kept == [seeds / "seed_0/curves/progress.kept.csv", seeds / "seed_2/notes.txt"]
 
 
 @pytest.mark.sweep

@@ -12,29 +12,27 @@ import pytest
 from stable_baselines3 import PPO
 
 import zoo_bridge as zb
+from tests.cli.games import assert_same, contents, lose
 from tests.league.editing import edited_versions
-from zoo_bridge.cli import train as command
+from tests.support.compiles import counting_compiles
+from zoo_bridge.cli import training as command
+from zoo_bridge.league import payoff_table
 from zoo_bridge.policies import from_sb3
 from zoo_bridge.selfplay import Population
-from zoo_bridge.training import Run, load_runs
+from zoo_bridge.training import Run, train
 
 FIXTURE = Path(__file__).parent / "matrix_run_v1"
-V2 = Path(__file__).parents[1] / "experiments" / "v2"
-AGREE = "tests.cli.games:Agree --copies 16 --ppo n_steps=4 --ppo net_arch=[8]"
 # The second action is the better one for either player, whatever the other does.
 GAME = "zoo/matrix --set payoffs=[[0,-1],[1,0]]"
 SMALL = "--copies 16 --ppo n_steps=8e0 --ppo net_arch=[8.0] --ppo learning_rate=0.03"
-COUNTS = "--episodes 4e2 --threads 2"
+# The higher number wins, and the first side also wins a tie. Its tests share one compiled program.
+NUMBERS = np.where(np.subtract.outer(range(8), range(8)) >= 0, 1, -1).tolist()
+PPO_OF_NUMBERS = {"n_steps": 4, "net_arch": [8], "learning_rate": 0.05, "n_epochs": 20}
 
 
-def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("[!.]*") if path.is_file()}
-
-
-def lose(policy_id, run="run"):
-    policies = json.loads(Path(run, "pool_0/manifest.json").read_text())["policies"]
-    (checksum,) = (policy["sha256"] for policy in policies if policy["id"] == policy_id)
-    Path(run, f"pool_0/weights/{checksum}.safetensors").unlink()
+def train_numbers(folder, steps, **settings):
+    settings = {"copies": 16, "episodes": 64, "ppo": PPO_OF_NUMBERS, **settings}
+    return train("zoo/matrix", folder, steps, options={"payoffs": NUMBERS}, **settings)
 
 
 def test_ctrl_c_saves_and_resume_goes_on(shell, error_of, monkeypatch):
@@ -45,13 +43,15 @@ def test_ctrl_c_saves_and_resume_goes_on(shell, error_of, monkeypatch):
 
     calls, handler = itertools.count(), signal.getsignal(signal.SIGINT)
     with monkeypatch.context() as patch:
-        patch.setattr(command, "_state", press_ctrl_c)
-        status, out, err = shell(f"train {GAME} {SMALL} --steps 2560 --out run {COUNTS} --json")
+        patch.setattr(command, "_run_state", press_ctrl_c)
+        ppo = "--ppo n_steps=4e0 --ppo net_arch=[8.0] --ppo learning_rate=0.05 --ppo n_epochs=20"
+        line = f"train zoo/matrix {ppo} --copies 16 --steps 640 --episodes 4e2 --threads 2"
+        status, out, err = shell(f"{line} --out run --json --set", f"payoffs={NUMBERS}")
     stopped = json.loads(out)
     assert (status, stopped["interrupted"], stopped["after"]) == (130, True, [])
     assert "--resume" in err
     assert signal.getsignal(signal.SIGINT) is handler
-    assert stopped["steps"] == Run.load("run").steps == 256  # the rollout is finished
+    assert stopped["steps"] == Run.load("run").steps == 128  # the rollout is finished
 
     before = contents("run")
     assert "--resume or --overwrite" in error_of(f"train {GAME} --out run")
@@ -61,14 +61,14 @@ def test_ctrl_c_saves_and_resume_goes_on(shell, error_of, monkeypatch):
     assert "holds a run" in error_of("league zoo/matrix --out run --solver nash")
     assert contents("run") == before
 
-    lose("step_128")
+    lose("step_64")
     status, out, err = shell("train zoo/matrix --out run --resume --json")
-    assert (status, err.startswith("Warning: "), "'step_128'" in err) == (0, True, True)
+    assert (status, err.startswith("Warning: "), "'step_64'" in err) == (0, True, True)
     done = json.loads(out)
-    assert done["steps"] == 2560
+    assert done["steps"] == 640
     assert done["before"] == stopped["before"]
     assert abs(done["before"][0]["mean_return"]) < 0.15
-    assert done["after"][0]["mean_return"] > 0.35  # the most is 0.5
+    assert done["after"][0]["mean_return"] > 0.61  # the most is 0.875
     run = Run.load("run")
     assert (done["after"][0]["episodes"], run.episodes, run.threads) == (400, 400, 2)
     snapshots = [f"step_{checkpoint.steps}" for checkpoint in run.history[2:]]
@@ -76,6 +76,30 @@ def test_ctrl_c_saves_and_resume_goes_on(shell, error_of, monkeypatch):
     saved = from_sb3(PPO.load("run/model_0.zip"))
     for name, weights in run.populations["latest"].weights.items():
         np.testing.assert_array_equal(weights, saved.weights[name])
+
+
+def test_a_sweep_compiles_once_and_its_trials_leave_no_trace_in_each_other(tmp_path):
+    first = train_numbers(tmp_path / "first", 128)
+    with counting_compiles() as compiled:
+        ppo = PPO_OF_NUMBERS | {"learning_rate": 0.1, "ent_coef": 0.5}
+        other = train_numbers(tmp_path / "other", 128, seed=1, ppo=ppo)
+        again = train_numbers(tmp_path / "again", 128)
+    assert not compiled.names
+    assert_same(again.populations["latest"], first.populations["latest"])
+    assert again.history[-1].scores == first.history[-1].scores != other.history[-1].scores
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_ratings_follow_the_exact_win_rate_against_random_play(shared, tmp_path):
+    run = train_numbers(tmp_path, 1280, shared=shared)
+    table = payoff_table(run.game, run.populations, exact=True)
+    wins = dict(zip(table.row_ids, table.score[:, table.column_ids.index("random")], strict=True))
+    elo = {name: 400 * np.log10(share / (1 - share)) for name, share in wins.items()}
+    exact = np.array([elo[f"step_{one.steps}"] - elo["random"] for one in run.history[1:]])
+    rated = np.array([one.scores[0].rating for one in run.history[1:]])
+    assert exact[-1] > 250
+    assert np.abs(rated - exact).mean() < 80
+    assert "eval/rating" in (tmp_path / "curves" / "progress.csv").read_text()
 
 
 def test_a_run_of_the_first_format_is_scored_and_reported(result_of, error_of):
@@ -159,19 +183,6 @@ def test_unequal_sides_get_a_model_each_and_a_run_can_be_replaced(result_of):
     assert result_of("evaluate run --greedy")["nash_conv"] == 0
     page = Path(result_of("report run")["file"]).read_text()
     assert all(f"After as {side}" in page for side in done["sides"])
-
-
-@pytest.mark.parametrize("name", ["seeds", "response", "walk"])
-def test_a_run_of_version_2_goes_on_and_can_then_be_replaced(name, result_of):
-    before = load_runs(shutil.copytree(V2 / name, "run"))
-    steps = before[0].steps + before[0].settings.rollout
-    game = V2 / "walk.py:Walk" if name == "walk" else "zoo/matrix"
-    result_of(f"train --out run --resume --steps {steps}", game)
-    for old, new in zip(before, load_runs("run"), strict=True):
-        assert (new.history[:-1], new.steps) == (old.history, steps)
-    assert not list(Path("run").rglob("*.kept*"))
-    result_of(f"train {AGREE} --out run --overwrite --steps 1 --episodes 0")
-    assert len(list(Path("run").rglob("*.safetensors"))) == 2  # statistics and one policy
 
 
 @pytest.mark.parametrize("place", ["gc.callbacks.append(press); gc.collect()", "swallow()"])

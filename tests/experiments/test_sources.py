@@ -8,6 +8,7 @@ import pytest
 
 import zoo_bridge as zb
 from zoo_bridge.experiments import Run, load_runs, open_source
+from zoo_bridge.selfplay import Population
 
 V1, V2 = Path(__file__).parents[1] / "released" / "v1", Path(__file__).parent / "v2"
 
@@ -64,3 +65,8 @@ def test_a_seed_is_never_left_out_in_silence(fault, tmp_path):
         (folder / "seed_1" / "run.json").unlink()
     with pytest.raises(zb.ZooBridgeError, match=r"seed_0?1"):
         load_runs(folder)
+
+
+def test_a_pool_of_the_first_release_is_a_source_also_once_it_is_loaded():
+    loaded = open_source(Population.load(V1 / "pool"))
+    assert drawn(loaded) == drawn(open_source(V1 / "pool"))

@@ -35,14 +35,14 @@ def stage_in(folder, leagues):
     return len(found.history) - 1
 
 
-def kills(folder, count):
+def kills(leagues, folder, count):
     def keep_saving(pipe):
         for league in leagues[1:]:
             os.write(pipe, b".")
             save_league(league, folder)
         signal.pause()
 
-    leagues, rng, half_way = stages(), random.Random(0), 0
+    rng, half_way = random.Random(0), 0
     for _ in range(count):
         shutil.rmtree(folder, ignore_errors=True)
         start = time.perf_counter()
@@ -55,7 +55,7 @@ def kills(folder, count):
     print(half_way)
 
 
-def no_room(folder):
+def no_room(leagues, folder):
     def save_within(limit):
         resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
         try:
@@ -64,7 +64,6 @@ def no_room(folder):
             return
         raise AssertionError("saved")
 
-    leagues = stages()
     leagues[1].meta_data["long"] = "x" * 50_000
     save_league(leagues[0], folder)
     for limit in (0, 1500, 40_000):  # within the weights, a manifest and the index
@@ -75,4 +74,6 @@ def no_room(folder):
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "os.fork")
-    globals()[sys.argv[1]](Path(sys.argv[2]), *map(int, sys.argv[3:]))
+    found = stages()
+    kills(found, Path(sys.argv[1], "killed"), int(sys.argv[2]))
+    no_room(found, Path(sys.argv[1], "full"))

@@ -18,20 +18,22 @@ HERE = Path(__file__).parent
 linux = pytest.mark.skipif(sys.platform != "linux", reason="forks, and sets resource limits")
 
 
-def outcome_of(*arguments):
+def outcomes_of(*arguments):
     command = [sys.executable, HERE / "crashing.py", *arguments]
-    return int(subprocess.check_output(command, env=script_variables()))
+    return list(map(int, subprocess.check_output(command, env=script_variables()).split()))
 
 
 @linux
 @pytest.mark.sweep
 def test_kills_at_200_random_moments(tmp_path):
-    assert outcome_of("kills", tmp_path, "200") > 0  # that many came in the middle of a save
+    assert outcomes_of(tmp_path, "200")[0] > 0
 
 
 @linux
-def test_a_league_goes_on_after_a_full_disk(tmp_path):
-    assert outcome_of("no_room", tmp_path) == 3
+def test_a_league_stays_whole_when_it_is_killed_and_goes_on_after_a_full_disk(tmp_path):
+    half_way, iterations = outcomes_of(tmp_path, "20")
+    assert half_way > 0  # so many kills came in the middle of a save
+    assert iterations == 3
 
 
 def test_a_file_past_a_limit_is_refused_before_the_memory_is_taken(tmp_path):

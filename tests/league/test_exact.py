@@ -11,7 +11,6 @@ from stable_baselines3 import PPO
 import zoo_bridge as zb
 from tests.league.players import playing, pool_of
 from zoo_bridge.league import best_response, nash_conv
-from zoo_bridge.league.exact import tree
 from zoo_bridge.policies import JaxPolicy, RandomPolicy
 from zoo_bridge.policies.lookup import observation_code
 from zoo_bridge.selfplay import OpponentWrapper, Population, evaluate
@@ -211,6 +210,6 @@ def test_what_has_no_exact_value_is_refused(game, players, message):
 
 
 def test_a_large_game_is_refused(monkeypatch):
-    monkeypatch.setattr(tree, "MAX_HISTORIES", 2000)
+    monkeypatch.setattr("zoo_bridge.league.exact.MAX_HISTORIES", 2000)
     with pytest.raises(zb.ZooBridgeError, match=r"histories.*nash_conv_lower_bound"):
         nash_conv(zb.make("zoo/matrix", rounds=50), RandomPolicy())

@@ -15,6 +15,7 @@ from examples import psro as example
 from tests.league.editing import edited_versions
 from tests.league.players import Remote, playing
 from tests.selfplay.lottery import Lottery
+from tests.support.compiles import counting_compiles
 from zoo_bridge.fused import FusedPPO
 from zoo_bridge.league import (
     League,
@@ -343,6 +344,15 @@ def test_ppo_finds_a_response_and_finds_the_same_one_anywhere():
     assert here.value == pytest.approx(1.4, abs=4 * here.standard_error)
     for name, weights in here.responses["player_0"].weights.items():
         np.testing.assert_array_equal(weights, there.responses["player_0"].weights[name])
+
+
+def test_a_leagues_responses_share_one_program():
+    oracle = SB3Oracle(timesteps=64, num_envs=16, ppo={"n_steps": 4, "net_arch": [8]})
+    options = {"oracle": oracle, "shared": True, "solver": "latest"}
+    psro(RPS, 1, **options)
+    with counting_compiles() as compiled:
+        psro(RPS, 3, **options)
+    assert not [name for name in compiled.names if "rollout" in name]
 
 
 @pytest.mark.sweep

@@ -6,8 +6,7 @@ from scipy.optimize import minimize
 from scipy.special import expit, xlogy
 
 from zoo_bridge.core import ZooBridgeError
-from zoo_bridge.league.rating import ratings
-from zoo_bridge.league.solvers import SOLVERS, solve
+from zoo_bridge.league import SOLVERS, ratings, solve
 
 RPS = np.array([[0, -1, 1], [1, 0, -1], [-1, 1, 0]])
 

@@ -12,7 +12,6 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 import zoo_bridge as zb
 from zoo_bridge._clock import CLOCK
-from zoo_bridge.league import payoff_table
 from zoo_bridge.training import Run, train
 
 SMALL = {"copies": 16, "ppo": {"n_steps": 4, "net_arch": [8]}}
@@ -48,6 +47,14 @@ class Draw(zb.Env):
             terminated=jnp.full(1, done),
             truncated=jnp.zeros(1, bool),
         )
+
+
+PRIZES = np.zeros(5000, np.float32)  # large, since a printed program might shorten that
+
+
+class Lookup(Draw):
+    def step(self, state, actions, key):
+        return (), self._at(jnp.array(PRIZES)[2500 + actions["ann"], None], True)
 
 
 class Curriculum(BaseCallback):
@@ -94,22 +101,14 @@ def test_the_points_of_a_curve_are_measured_alike_on_fresh_episodes(tmp_path):
     assert (run.first_scores[0].episodes, run.final_scores[0].episodes) == (500, 500)
 
 
-@pytest.mark.parametrize("shared", [True, False])
-def test_ratings_follow_the_exact_win_rate_against_random_play(shared, tmp_path):
-    # The higher number wins, and the first side also wins a tie.
-    payoffs = np.where(np.subtract.outer(range(8), range(8)) >= 0, 1, -1).tolist()
-    ppo = {**SMALL["ppo"], "learning_rate": 0.05, "n_epochs": 20}
-    options = {"options": {"payoffs": payoffs}, "copies": 16, "ppo": ppo, "shared": shared}
-    run = train("zoo/matrix", tmp_path, 1280, episodes=64, **options)
-    pools = run.populations
-    table = payoff_table(run.game, pools, exact=True)
-    wins = dict(zip(table.row_ids, table.score[:, table.column_ids.index("random")], strict=True))
-    elo = {name: 400 * np.log10(share / (1 - share)) for name, share in wins.items()}
-    exact = np.array([elo[f"step_{one.steps}"] - elo["random"] for one in run.history[1:]])
-    rated = np.array([one.scores[0].rating for one in run.history[1:]])
-    assert exact[-1] > 250
-    assert np.abs(rated - exact).mean() < 80
-    assert "eval/rating" in (tmp_path / "curves" / "progress.csv").read_text()
+def test_a_game_that_has_changed_is_compiled_again(tmp_path):
+    game = Lookup()
+    for prize in (1, 2):
+        PRIZES[2500:2502] = prize
+        run = train(game, tmp_path / str(prize), 64, episodes=8, **SMALL)
+        assert run.history[-1].returns[0] == run.final_scores[0].mean_return == prize
+    with pytest.raises(zb.ZooBridgeError, match="computes something else"):
+        train(game, tmp_path / "1", resume=True)
 
 
 def test_the_clock_stands_still_while_jax_compiles():

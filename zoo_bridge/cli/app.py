@@ -6,35 +6,21 @@ import io
 import os
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import typer
 
-from zoo_bridge.cli import bench, evaluate, export, games, league, play, record, report, train
+from zoo_bridge.cli import games, stored, training
 from zoo_bridge.cli.interrupts import INTERRUPTED, INTERRUPTS
 from zoo_bridge.cli.output import HEARTBEAT, note
 
-_COMMANDS: dict[str, Callable[..., int | None]] = {
-    "list": games.list_ids,
-    "info": games.info,
-    "check": games.check,
-    "train": train.train,
-    "league": league.league,
-    "evaluate": evaluate.evaluate,
-    "play": play.play,
-    "record": record.record,
-    "report": report.report,
-    "export": export.export,
-    "bench": bench.bench,
-}
 # The library's remedies, as they are typed here.
 _FLAGS = {
     "resume=True": "--resume",
     "overwrite=True": "--overwrite",
     "another out=": "another --out",
     "other_game=True": "--other-game",
-    "overwrite=True, or name": "--overwrite, or name",
     **{f"with {name}=": f"with --{name}" for name in ("agent", "game", "policy", "side")},
     "method=": "--solver ",
     "num_envs=": "--copies ",
@@ -47,8 +33,12 @@ _CACHE_SETTINGS = {
 }
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _name, _command in _COMMANDS.items():
-    app.command(_name)(_command)
+app.command("list")(games.list_ids)
+for _command in (
+    *(games.info, games.check, training.train, training.league),
+    *(stored.evaluate, stored.play, stored.record, stored.report, stored.export, games.bench),
+):
+    app.command()(_command)
 
 
 @app.callback()
@@ -68,6 +58,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 arguments = sys.argv[1:]
                 stack.enter_context(HEARTBEAT.running())
                 gc.set_threshold(20_000)  # importing and tracing make many objects, little garbage
+                stack.callback(gc.freeze)  # so that Python does not walk them all as it exits
                 if isinstance(sys.stdout, io.TextIOWrapper):
                     sys.stdout.reconfigure(errors="backslashreplace")  # as Python does for stderr
             stack.enter_context(warnings.catch_warnings())

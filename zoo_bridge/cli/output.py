@@ -71,7 +71,7 @@ def show(
     notes: Sequence[str] = (),
 ) -> None:
     """Print `result` as JSON, or else `rows` as labelled lines, with what a reader must know."""
-    warn_of(notes)
+    warn_of(notes := list(dict.fromkeys(notes)))
     if as_json:
         result = {**result, "notes": notes} if notes else result
         # JSON has no NaN and no infinity, so they become null.

@@ -15,21 +15,22 @@ from zoo_bridge.core.errors import InvalidArgumentError, StorageError
 from zoo_bridge.experiments.folder import ExperimentFolder
 from zoo_bridge.experiments.run import Run
 from zoo_bridge.experiments.settings import (
+    MAX_LEAGUE_POLICIES,
     MAX_SEEDS,
-    LeagueSettings,
     LearnerSettings,
     PPOArguments,
     Settings,
     flat_ppo,
+    real,
     whole,
 )
 from zoo_bridge.pools import GameRecipe
+from zoo_bridge.selfplay.matches import MAX_EPISODES
 from zoo_bridge.storage.files import read_limited
 from zoo_bridge.suites.registry import names_code, unsafe_options
 from zoo_bridge.wrappers.records import wrapper_call
 
 CONFIG_FILE = "config.yaml"
-_BESIDE_A_USERS_OWN = "config.used.yaml"
 _MAX_BYTES = 2**18
 _MAX_ALIASES = 24  # each can multiply what the file stands for
 # YAML 1.2 takes these for text, and a game would take the text "no" for true.
@@ -39,7 +40,7 @@ _WORDS = {"yes": True, "on": True, "no": False, "off": False}
 class Config(LearnerSettings):
     """What both commands take beside their settings. The names are those of the flags."""
 
-    game: str | None = None
+    game: str = ""
     set: dict[str, Any] = Field(default_factory=dict)
     wrappers: list[Any] = Field(default_factory=list)
     out: Annotated[str, Field(min_length=1)] | None = None
@@ -69,8 +70,17 @@ class TrainConfig(Config, Settings):
     other_game: bool = False
 
 
-class LeagueConfig(Config, LeagueSettings):
-    pass
+class LeagueConfig(Config):
+    """The fields of a learner are those of its SB3 oracle."""
+
+    iterations: Annotated[int, whole(0, MAX_LEAGUE_POLICIES - 1)] = 10
+    oracle: str | None = None
+    timesteps: Annotated[int, whole(1, 2**62)] = 100_000
+    solver: str | None = None
+    episodes: Annotated[int, whole(1, MAX_EPISODES)] | None = None
+    shared: bool = False
+    target: Annotated[float, real(0)] | None = None
+    seed: Annotated[int, whole(0)] = 0
 
 
 C = TypeVar("C", bound=Config)
@@ -93,7 +103,7 @@ def merged_config(model: type[C], path: Path | None, flags: Mapping[str, Any]) -
         if flags.get(chosen):
             values[other] = flags.get(other)
     config = model.of(values, "The command line")
-    if config.game is None:
+    if not config.game:
         raise InvalidArgumentError("Give the GAME, such as pgx/tic_tac_toe.")
     if flags["game"] is None:
         unsafe = [one for one in unsafe_options(config.game, config.set) if one not in flags["set"]]
@@ -106,25 +116,22 @@ def merged_config(model: type[C], path: Path | None, flags: Mapping[str, Any]) -
     return config
 
 
-def run_config(runs: Sequence[Run], folder: Path) -> bytes:
-    """The config that repeats the one run in a folder, or its seeds."""
+def write_run_config(folder: ExperimentFolder, runs: Sequence[Run]) -> None:
+    """Write the config that repeats the one run in a folder, or its seeds."""
     first, seeds = runs[0], [run.settings.seed for run in runs]
     settings = first.settings.model_dump()
-    if first.folder != folder:
+    if first.folder != folder.folder:
         settings["seeds"] = max(seeds) - min(seeds) + 1
     if first.settings.against is not None:
         del settings["matchmaker"]
         settings["other_game"] = True if first.notes else None
-    return config_bytes("train", first.recipe, settings)
+    write_config(folder, "train", first.recipe, settings)
 
 
-def write_config(folder: ExperimentFolder, config: bytes) -> None:
-    """A user's own file of that name stays where it is, since their next command may read it."""
-    folder.write(_BESIDE_A_USERS_OWN if folder.foreign([CONFIG_FILE]) else CONFIG_FILE, config)
-
-
-def config_bytes(command: str, recipe: GameRecipe, settings: Mapping[str, Any]) -> bytes:
-    """The file that gives a command these settings again."""
+def write_config(
+    folder: ExperimentFolder, command: str, recipe: GameRecipe, settings: Mapping[str, Any]
+) -> None:
+    """Write the file that gives a command these settings again."""
     values = {"game": recipe.id, "set": recipe.options, "wrappers": recipe.added_wrappers}
     game = " GAME" if recipe.missing else ""
     lines = [f"# To repeat this: zoo-bridge {command}{game} --config {CONFIG_FILE} --out FOLDER\n"]
@@ -138,7 +145,9 @@ def config_bytes(command: str, recipe: GameRecipe, settings: Mapping[str, Any]) 
     yaml.representer.ignore_aliases = lambda value: True
     yaml.default_flow_style = False
     yaml.dump({name: one for name, one in values.items() if one not in (None, {}, [])}, text)
-    return "".join([*lines, text.getvalue()]).encode()
+    # A user's own file of that name stays where it is, since their next command may read it.
+    name = "config.used.yaml" if folder.foreign([CONFIG_FILE]) else CONFIG_FILE
+    folder.write(name, "".join([*lines, text.getvalue()]).encode())
 
 
 class _Representer(SafeRepresenter):

@@ -8,12 +8,12 @@ written, and only those are ever replaced or deleted.
 import contextlib
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import count, takewhile
 from pathlib import Path
 
 from zoo_bridge.core.errors import InvalidArgumentError, StorageError
-from zoo_bridge.pools import MANIFEST, Population
+from zoo_bridge.pools import MANIFEST
 from zoo_bridge.storage.documents import MAX_DOCUMENT_BYTES
 from zoo_bridge.storage.files import only_writer, read_limited, reporting, write_atomically
 from zoo_bridge.storage.owned import OwnedFiles
@@ -77,27 +77,37 @@ def held(folder: Path) -> Iterator[None]:
                         path.rmdir()
 
 
-def require_kind(folder: Path, kinds: Collection[str], resume: bool, overwrite: bool) -> None:
-    """Refuse a folder that holds anything but one of these kinds, which the caller would write."""
+def require_writable(
+    folder: Path, kinds: Collection[str], resume: bool, overwrite: bool, begun: Callable[[], bool]
+) -> None:
+    """Refuse a folder that holds another kind of thing, or results that are not to be touched.
+
+    Args:
+        folder: Where one of the `kinds` is to be written.
+        resume: As the user gave it, and so is `overwrite`.
+        begun: Reads whether what the folder holds has any results.
+    """
     if resume and overwrite:
         raise InvalidArgumentError("Give resume=True or overwrite=True, not both.")
     found = kinds_in(folder)
     others = [kind for kind in found if kind not in kinds]
     if others and not (resume and len(others) < len(found)):
         raise StorageError(f"{folder} holds {_IN_WORDS[others[0]]}. Use another folder.")
-
-
-def already_there(folder: Path) -> StorageError:
-    """The error for a folder whose contents the caller may neither resume nor replace."""
-    return StorageError(
-        f"{folder} holds {_IN_WORDS[kinds_in(folder)[0]]}. Pass resume=True or overwrite=True, or "
-        "use another folder."
-    )
+    if found and not (resume or overwrite) and begun():
+        raise StorageError(
+            f"{folder} holds {_IN_WORDS[found[0]]}. Pass resume=True or overwrite=True, or use "
+            "another folder."
+        )
 
 
 def pool_files(name: str) -> list[str]:
     """What saving a pool writes, as `OwnedFiles` names it."""
     return [f"{name}/{MANIFEST}", f"{name}/.lock", f"{name}/weights/*.safetensors"]
+
+
+def learner_files(index: int) -> tuple[str, str]:
+    """The names of a learner's model and of its running statistics, in its run's folder."""
+    return f"model_{index}.zip", f"statistics_{index}.safetensors"
 
 
 class ExperimentFolder(OwnedFiles):
@@ -152,10 +162,6 @@ class ExperimentFolder(OwnedFiles):
                 if record is None or RECORDS[kind] != self.record.name:
                     (self.folder / RECORDS[kind]).unlink(missing_ok=True)
         self.delete()
-
-    def save_pool(self, name: str, pool: Population, overwrite: bool = False) -> None:
-        with self.writing(*pool_files(name)):
-            pool.save(self.folder / name, overwrite=overwrite)
 
     def commit(self, record: bytes) -> None:
         """Replace the record, which makes all that was written before it count."""

@@ -21,15 +21,20 @@ from zoo_bridge.core.errors import (
 from zoo_bridge.core.node import is_key
 from zoo_bridge.core.seeds import Stream
 from zoo_bridge.experiments.run import RANDOM, Pools, Populations, Run
-from zoo_bridge.experiments.scoring import evaluate_to_end
 from zoo_bridge.policies import Policy, RandomPolicy
 from zoo_bridge.policies.coercion import as_greedy
 from zoo_bridge.policies.inputs import with_training_wrappers
 from zoo_bridge.pools import LATEST, GameRecipe, Population
 from zoo_bridge.pools.teams import Teams, side_index
-from zoo_bridge.selfplay import Evaluation
+from zoo_bridge.selfplay import Evaluation, evaluate
 from zoo_bridge.selfplay.evaluation import joined
 from zoo_bridge.selfplay.matches import MAX_EPISODES
+from zoo_bridge.wrappers import TimeLimit
+
+# A mixture's policies play in batches of one size, and so compile once, unless they play very much.
+_MIXTURE_BATCH, _LARGE_EVALUATION = 64, 2**16
+PLAY_ANYWAY = "To play it all the same, pass other_game=True."
+_LONGEST_EPISODE = 10_000  # since a good policy may never end a game that has no limit of its own
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,9 +51,16 @@ class Member:
     weight: float = 1.0
     tags: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
+    @classmethod
+    def of(cls, policy: Policy, weight: float = 1.0, tags: Mapping[str, Any] = {}) -> Self:
+        return cls(lambda: policy, weight, tags)
+
     @property
     def policy(self) -> Policy:
         return self.read()
+
+    def greedy(self) -> Self:
+        return dataclasses.replace(self, read=lambda: as_greedy(self.policy))
 
 
 Sides = Mapping[str | None, Mapping[str, Member]]
@@ -106,9 +118,9 @@ class Lineup:
         members = (member for own in self.sides.values() for member in own.values())
         return [member.policy for member in members if member.weight > 0]
 
-    def has(self, name: str | None) -> bool:
-        """Whether `select` finds that id."""
-        return name is not None and any(self._named(own, name) for own in self.sides.values())
+    def sides_with(self, name: str) -> list[str | None]:
+        """The sides on which `select` finds that id."""
+        return [side for side, own in self.sides.items() if self._named(own, name)]
 
     def select(self, name: str | None = None, greedy: bool = False) -> Self:
         """Only the policies that are drawn.
@@ -121,7 +133,7 @@ class Lineup:
         Raises:
             StorageError: Seeds of unequal length would be mixed.
         """
-        if name is not None and not self.has(name):
+        if name is not None and not self.sides_with(name):
             ids = (one for own in self.sides.values() for one in own)
             raise unknown_id("policy", name, (one.rpartition("/")[2] for one in ids))
         sides = {}
@@ -131,7 +143,7 @@ class Lineup:
             if self.kind == "seeds" and name not in own and self.chosen is None:
                 self._require_every_seed(sides[side], same_steps=name in (None, LATEST))
         if greedy:
-            sides = {side: {id: _greedy(own[id]) for id in own} for side, own in sides.items()}
+            sides = {side: {id: own[id].greedy() for id in own} for side, own in sides.items()}
         return dataclasses.replace(self, sides=sides, chosen=name or self.chosen)
 
     def snapshots(self) -> Self:
@@ -156,20 +168,14 @@ class Lineup:
         Raises:
             IncompatibleError: They were made for another game, and `other_game` is not set.
         """
-        notes = self.notes
-        if self.recipe is not None and self.kind != "game":
-            own = (
-                self.recipe
-                if self.knows_options
-                else dataclasses.replace(recipe, id=self.recipe.id)
-            )
-            if difference := own.difference(recipe, wrappers=False):
-                said = f"{self.label} was made for {self.recipe}, and this is another game"
-                if not other_game:
-                    raise IncompatibleError(
-                        f"{said}: {difference}. To play it all the same, pass other_game=True."
-                    )
-                notes = (*notes, f"{said}: {difference}.")
+        own, notes = self.recipe, self.notes
+        if own is not None and not self.knows_options:
+            own = dataclasses.replace(recipe, id=own.id)
+        if own is not None and (difference := own.difference(recipe, wrappers=False)):
+            said = f"{self.label} was made for {self.recipe}, and this is another game"
+            if not other_game:
+                raise IncompatibleError(f"{said}: {difference}. {PLAY_ANYWAY}")
+            notes = (*notes, f"{said}: {difference}.")
         return dataclasses.replace(self, recipe=recipe, notes=notes)
 
     def wrap(self, recipe: GameRecipe) -> GameRecipe:
@@ -309,6 +315,8 @@ class Lineup:
         opponents = met.get(None) if seat is None else others or None
         counts = generator.multinomial(episodes, list(pool.mixture.values()))
         settings: dict[str, Any] = {"learner": seat if opponents else None, "teams": self.teams}
+        if len(pool) > 1 and episodes <= _LARGE_EVALUATION:
+            settings["batch_size"] = _MIXTURE_BATCH
         parts = [
             evaluate_to_end(self.game, pool[name], opponents, count, seed=seed, **settings)
             for name, count, seed in zip(
@@ -328,10 +336,8 @@ class Lineup:
     def _require_every_seed(self, drawn: Collection[str], same_steps: bool) -> None:
         present = {id.partition("/")[0] for id in drawn}
         steps = {run.folder.name: run.steps for run in self.runs}
-        first = self.runs[0]
-        uneven = max(steps.values()) - min(steps.values()) >= first.settings.rollout * len(
-            self.sides
-        )
+        round_of_rollouts = self.runs[0].settings.rollout * len(self.sides)
+        uneven = max(steps.values()) - min(steps.values()) >= round_of_rollouts
         if len(present) == len(steps) and not (same_steps and uneven):
             return
         raise StorageError(
@@ -343,10 +349,7 @@ class Lineup:
 def sides_of_pools(pools: Pools) -> Sides:
     """The policies that these pools hold now."""
     return {
-        side: {
-            name: Member(functools.partial(_itself, pool[name]), weight, pool.entry(name).tags)
-            for name, weight in pool.mixture.items()
-        }
+        side: {id: Member.of(pool[id], p, pool.entry(id).tags) for id, p in pool.mixture.items()}
         for side, pool in pools.items()
         if len(pool)
     }
@@ -370,6 +373,22 @@ def partner_teams(agents: Sequence[str], side: str | None) -> Teams:
     return {side: tuple(agent for agent in agents if agent in listed), **others}
 
 
+def bounded(game: Env) -> Env:
+    """The game with an end to every episode."""
+    return game if game.time_limit else TimeLimit(game, _LONGEST_EPISODE)
+
+
+def evaluate_to_end(
+    game: Env,
+    policy: Policy,
+    opponents: Policy | Population | Mapping[str, Population] | None,
+    episodes: int,
+    **settings: Any,
+) -> Evaluation:
+    """`evaluate` on the `bounded` game, however long its own time limit is."""
+    return evaluate(bounded(game), policy, opponents, episodes, max_steps=2**31 - 1, **settings)
+
+
 def opponents_of(side: str | None, pools: Pools) -> Populations:
     """Those pools that a learner on this side meets, as `OpponentWrapper` takes them."""
     if None in pools:
@@ -388,14 +407,6 @@ def takes(policy: Policy, game: Env, agent: str) -> bool:
 
 def _uniform(members: Mapping[str, Member], ids: Sequence[str]) -> dict[str, Member]:
     return {id: dataclasses.replace(members[id], weight=1 / len(ids)) for id in ids}
-
-
-def _greedy(member: Member) -> Member:
-    return dataclasses.replace(member, read=lambda: as_greedy(member.policy))
-
-
-def _itself(policy: Policy) -> Policy:
-    return policy
 
 
 def _in_words(pools: Pools) -> str:

@@ -1,8 +1,11 @@
-"""A training run's results, and `run.json`, which stores them."""
+"""The results of training as they are stored: a run, and a folder of runs that differ in seed."""
 
 import dataclasses
+import math
+import os
+import re
 import statistics
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -10,21 +13,76 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from zoo_bridge.core import Env
-from zoo_bridge.core.errors import StorageError
-from zoo_bridge.experiments.folder import RECORDS, numbered_folders
-from zoo_bridge.experiments.scoring import Score
-from zoo_bridge.experiments.settings import Settings
+from zoo_bridge.core.errors import IncompatibleError, StorageError
+from zoo_bridge.experiments.folder import RECORDS, numbered_folders, seed_folders
+from zoo_bridge.experiments.settings import Settings, first_difference
 from zoo_bridge.pools import Folder, GameRecipe, Population
 from zoo_bridge.pools.teams import Teams
+from zoo_bridge.selfplay import Evaluation
 from zoo_bridge.storage import upgrade
 from zoo_bridge.storage.documents import Format
-from zoo_bridge.storage.files import as_folder
+from zoo_bridge.storage.files import as_folder, require_no_link
 from zoo_bridge.storage.records import Record
 
 RANDOM = "random"  # as a source, and as the id of random play in a run's pool
+# These settings may change when a run is resumed, and so reach its seeds one by one.
+CHANGEABLE = ("steps", "episodes", "threads")
+# They have no default in a stored run, since today's may not be what it was trained with.
+_REQUIRED = {"seed", "copies", "shared", "steps", "n_steps", "learning_rate", "gamma", "ent_coef"}
 
 Populations = Population | dict[str, Population]  # one for all sides, or one by side
 Pools = dict[str | None, Population]  # by side; None for one that plays any
+
+
+class Score(Record):
+    """The mean return per agent with its 95% interval, and how the episodes ended.
+
+    One episode has no interval, and a game that nobody wins or loses has no rates. `metrics` has
+    the mean of each of the game's own figures in `Evaluation.metrics`, where that is finite.
+    In self-play, `rating` is the policy's Elo rating on a scale that has random play at 0.
+    """
+
+    episodes: int
+    mean_return: float
+    low: float | None = None
+    high: float | None = None
+    win_rate: float | None = None
+    draw_rate: float | None = None
+    loss_rate: float | None = None
+    metrics: dict[str, float] = Field(default_factory=dict)
+    rating: float | None = None
+
+    @model_validator(mode="after")
+    def _check_rates(self) -> Self:
+        if 0 < [self.win_rate, self.draw_rate, self.loss_rate].count(None) < 3:
+            raise ValueError("a score must have all three rates, or none")
+        return self
+
+    @classmethod
+    def of(cls, played: Evaluation, has_winners: bool = True, rating: float | None = None) -> Self:
+        """The summary of an evaluation. Without `has_winners`, a higher return is no win."""
+        low, high = played.return_interval if played.episodes > 1 else (None, None)
+        rates = ("win_rate", "draw_rate", "loss_rate") if has_winners else ()
+        means = {name: float(values.mean()) for name, values in played.metrics.items()}
+        return cls(
+            episodes=played.episodes,
+            mean_return=played.mean_return,
+            low=low,
+            high=high,
+            metrics={name: mean for name, mean in means.items() if math.isfinite(mean)},
+            rating=rating,
+            **{name: getattr(played, name) for name in rates if played.has_outcomes},
+        )
+
+    def __str__(self) -> str:
+        text = f"return {self.mean_return:.4g}"
+        if self.low is not None and self.high is not None:
+            text += f" ± {(self.high - self.low) / 2:.2g}"
+        if self.win_rate is None:
+            return text
+        return (
+            f"{text}, won {self.win_rate:.1%}, drew {self.draw_rate:.1%}, lost {self.loss_rate:.1%}"
+        )
 
 
 class Checkpoint(Record):
@@ -142,6 +200,11 @@ class Run:
         return game | self.settings.flat
 
     @property
+    def is_self_play(self) -> bool:
+        """Whether it trains against its own snapshots."""
+        return len(self.teams) > 1 and self.settings.against is None
+
+    @property
     def opposition(self) -> str:
         """Whom the scores are measured with, in words; empty where the learner plays alone."""
         against, rivals = self.settings.against, len(self.teams) > 1
@@ -150,6 +213,11 @@ class Run:
         if against == RANDOM:
             return "against random play" if rivals else "with random partners"
         return f"against {against}" if rivals else f"with partners from {against}"
+
+    @property
+    def training_opposition(self) -> str:
+        """The same for the training episodes."""
+        return "against a pool that grows stronger too" if self.is_self_play else self.opposition
 
     @property
     def opponents_id(self) -> str | None:
@@ -186,7 +254,7 @@ class Run:
             StorageError: A policy's file is lost or damaged. Resuming the run mends its pool.
         """
         pools = [Population.load(self.folder / f"pool_{n}") for n in range(len(self.sides))]
-        return pools[0] if len(pools) == 1 else dict(zip(self.teams, pools, strict=True))
+        return as_populations(pools, self.teams)
 
     @property
     def steps_per_second(self) -> float | None:
@@ -209,10 +277,20 @@ class Run:
             "notes": self.notes,
             "history": [one.model_dump(exclude_defaults=True) for one in self.history],
         }
-        return _FORMAT.encode(fields)
+        return _RUN.encode(fields)
 
     def __repr__(self) -> str:
         return f"<Run on {self.recipe.id} in {self.folder}>"
+
+
+def as_populations(pools: Sequence[Population], sides: Iterable[str]) -> Populations:
+    """The one pool by itself, or else the pools by their sides."""
+    return pools[0] if len(pools) == 1 else dict(zip(sides, pools, strict=True))
+
+
+def pools_in(populations: Populations) -> list[Population]:
+    """The inverse of `as_populations`."""
+    return list(populations.values()) if isinstance(populations, dict) else [populations]
 
 
 def run_facts(run: Run) -> dict[str, str]:
@@ -245,17 +323,7 @@ class _RunRecord(Record):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        needed = {
-            "seed",
-            "copies",
-            "shared",
-            "steps",
-            "n_steps",
-            "learning_rate",
-            "gamma",
-            "ent_coef",
-        }
-        if lacking := sorted(needed - self.settings.model_fields_set - self.settings.ppo.keys()):
+        if lacking := sorted(_REQUIRED - self.settings.model_fields_set - self.settings.ppo.keys()):
             raise ValueError(f"'settings' lacks {lacking[0]!r}")
         if any(before.steps > after.steps for before, after in pairwise(self.history)):
             raise ValueError("the 'steps' in 'history' must count up from 0")
@@ -270,13 +338,130 @@ class _RunRecord(Record):
         return self
 
 
-_FORMAT = Format("zoo_bridge run", 3, _RunRecord, upgrade.RUN)
+class _SeedsRecord(Record):
+    seeds: list[int]
+
+
+_RUN = Format("zoo_bridge run", 3, _RunRecord, upgrade.RUN)
+SEEDS_FORMAT = Format("zoo_bridge seeds", 1, _SeedsRecord)
 
 
 def read_run(folder: Path) -> Run:
     """The run in a folder, also one that has no checkpoint yet."""
     path = folder / RECORDS["run"]
-    stored = _FORMAT.read(path)
+    stored = _RUN.read(path)
     recipe = GameRecipe.from_json(stored.game, str(path))
     teams = {side: tuple(agents) for side, agents in (stored.teams or {}).items()} or None
     return Run(folder, recipe, stored.settings, stored.history, stored.notes, stored.digests, teams)
+
+
+def load_runs(
+    folder: Folder, game: object = None, options: Mapping[str, Any] | None = None
+) -> list[Run]:
+    """Open the runs of `train(seeds=...)` at their last checkpoints, also while they train.
+
+    Args:
+        folder: Where they are saved. The folder of a single run gives a list of one.
+        game: As in `Run.load`, and so are the `options`.
+
+    Returns:
+        Every seed's run, in order. One that is unfinished has no `final_scores`, and one that has
+        not begun has no `history` either.
+
+    Raises:
+        IncompatibleError: The seeds differ in their game or settings, or `game` is another game.
+        StorageError: The folder holds no run that has begun, or a seed is lost or damaged.
+    """
+    runs = read_runs(folder)
+    if not any(run.history for run in runs):
+        raise StorageError(f"{folder} holds no training run that has begun.")
+    if game is not None:
+        recipe = runs[0].recipe.given(game, options)
+        for run in runs:
+            run.recipe = recipe
+    return runs
+
+
+def read_runs(folder: Folder, lost_too: bool = False) -> list[Run]:
+    """A folder's one run or its seeds, with those that have not begun; none if it has neither.
+
+    Args:
+        folder: Any folder.
+        lost_too: Give a seed whose folder is gone as one that has not begun, and do not refuse it.
+    """
+    path = as_folder(folder)
+    if os.path.lexists(path / RECORDS["run"]):
+        return [read_run(path)]
+    runs = list(map(_read_seed, seed_folders(path)))
+    runs.sort(key=lambda run: (not run.history, run.settings.seed))
+    for run in runs[1:]:
+        if difference := _difference(runs[0], run):
+            raise IncompatibleError(
+                f"{run.folder} does not belong with {runs[0].folder}: {difference}. Move it to "
+                "another folder."
+            )
+        run.recipe = runs[0].recipe  # so that their game is built once
+    record = path / RECORDS["seeds"]
+    listed = SEEDS_FORMAT.read(record).seeds if os.path.lexists(record) else []
+    lost = sorted(set(listed) - {run.settings.seed for run in runs})
+    if lost and not (lost_too and runs):
+        raise StorageError(
+            f"{path / f'seed_{lost[0]}'} is lost. Restore it, train that seed again with "
+            f"--resume, or take it out of {record}."
+        )
+    runs += [new_seed(runs[0], path, seed) for seed in lost]
+    return sorted(runs, key=lambda run: run.settings.seed)
+
+
+def own_seed_folders(folder: Path) -> list[Path]:
+    """The seeds' folders that `train` may write to, also where their records are damaged.
+
+    Raises:
+        StorageError: One is a link, or a copy that somebody has made under another name.
+    """
+    paths = [] if os.path.lexists(folder / RECORDS["run"]) else seed_folders(folder)
+    for path in paths:
+        require_no_link(path)
+        try:
+            seed = read_run(path).settings.seed
+        except StorageError:
+            seed = int(re.findall(r"\d+", path.name)[0])
+        _require_named_by(path, seed)
+    return paths
+
+
+def new_seed(run: Run, folder: Path, seed: int) -> Run:
+    """A run like this one in a folder of seeds, which has not begun."""
+    settings = run.settings.changed({"seed": seed})
+    return dataclasses.replace(run, folder=folder / f"seed_{seed}", settings=settings, history=[])
+
+
+def _read_seed(path: Path) -> Run:
+    if not os.path.lexists(path / RECORDS["run"]):
+        raise StorageError(
+            f"{path} has lost its {RECORDS['run']}. Restore that, or else move the seed's folder "
+            "away, and train it again with --resume."
+        )
+    run = read_run(path)
+    _require_named_by(path, run.settings.seed)
+    return run
+
+
+def _require_named_by(path: Path, seed: int) -> None:
+    if path.name != f"seed_{seed}":
+        raise StorageError(
+            f"{path} holds the seed {seed}. Rename it to seed_{seed}, or move it to another folder."
+        )
+
+
+def _difference(first: Run, other: Run) -> str | None:
+    was, now = (run.settings.flat for run in (first, other))
+    for name in ("seed", *CHANGEABLE):
+        del was[name], now[name]
+    for name in first.digests.keys() & other.digests.keys():  # a source may have been moved
+        if first.digests[name] != other.digests[name]:
+            return f"its `{name}` had other policies"
+        del was[name], now[name]
+    if difference := first_difference(now, was):
+        return f"it has {difference}"
+    return first.recipe.difference(other.recipe)

@@ -1,4 +1,4 @@
-"""The settings of a run and of a league: one model for keywords, flags, YAML and stored files.
+"""The settings of a learner and of a run: one model for keywords, flags, YAML and stored files.
 
 A field that was left out has its default and is absent from `model_fields_set`. That is how a
 choice of the user's is told from one that follows from the game, or from the run to resume.
@@ -9,7 +9,13 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 
-from zoo_bridge.core.errors import InvalidArgumentError, real_number, unknown_id, whole_number
+from zoo_bridge.core.errors import (
+    IncompatibleError,
+    InvalidArgumentError,
+    real_number,
+    unknown_id,
+    whole_number,
+)
 from zoo_bridge.policies.sb3.training import CRITICS
 from zoo_bridge.pools.matchmaking import MATCHMAKERS
 from zoo_bridge.pools.teams import Teams
@@ -41,7 +47,8 @@ def whole(low: int = 1, high: int | None = None) -> BeforeValidator:
     return BeforeValidator(lambda value, info: whole_number(info.field_name, value, low, high))
 
 
-def _real(low: float, high: float = float("inf")) -> BeforeValidator:
+def real(low: float, high: float = float("inf")) -> BeforeValidator:
+    """The check of a field that is a finite number."""
     return BeforeValidator(lambda value, info: real_number(info.field_name, value, low, high))
 
 
@@ -87,7 +94,7 @@ class PolicyArguments(Record):
     net_arch: Annotated[Any, BeforeValidator(_layers)] = None
     activation_fn: Annotated[str, _one_of(_ACTIVATIONS)] | None = None
     ortho_init: bool | None = None
-    log_std_init: Annotated[float, _real(-100, 100)] | None = None
+    log_std_init: Annotated[float, real(-100, 100)] | None = None
     full_std: bool | None = None
     use_expln: bool | None = None
     squash_output: bool | None = None
@@ -109,18 +116,18 @@ class PPOArguments(PolicyArguments):
     n_steps: Annotated[int, whole(2)] | None = None
     batch_size: Annotated[int, whole(2)] | None = None
     n_epochs: Annotated[int, whole(1, 10**6)] | None = None
-    learning_rate: Annotated[float, _real(0, 1)] | None = None
-    gamma: Annotated[float, _real(0, 1)] | None = None
-    gae_lambda: Annotated[float, _real(0, 1)] | None = None
-    clip_range: Annotated[float, _real(1e-3)] | None = None
-    clip_range_vf: Annotated[float, _real(1e-6)] | None = None
+    learning_rate: Annotated[float, real(0, 1)] | None = None
+    gamma: Annotated[float, real(0, 1)] | None = None
+    gae_lambda: Annotated[float, real(0, 1)] | None = None
+    clip_range: Annotated[float, real(1e-3)] | None = None
+    clip_range_vf: Annotated[float, real(1e-6)] | None = None
     normalize_advantage: bool | None = None
-    ent_coef: Annotated[float, _real(0, 10)] | None = None
-    vf_coef: Annotated[float, _real(0)] | None = None
-    max_grad_norm: Annotated[float, _real(0)] | None = None
+    ent_coef: Annotated[float, real(0, 10)] | None = None
+    vf_coef: Annotated[float, real(0)] | None = None
+    max_grad_norm: Annotated[float, real(0)] | None = None
     use_sde: bool | None = None
     sde_sample_freq: Annotated[int, whole(-1)] | None = None
-    target_kl: Annotated[float, _real(0)] | None = None
+    target_kl: Annotated[float, real(0)] | None = None
     stats_window_size: Annotated[int, whole(1, 10**7)] | None = None
     verbose: Annotated[int, whole(0, 2)] | None = None
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] | None = None
@@ -165,7 +172,7 @@ class LearnerSettings(Record):
     memory: Annotated[str, _one_of(("none", "lstm"))] = "none"
     network: Annotated[str, _one_of(("mlp", "cnn"))] = "mlp"
     ignore_inactive: bool = False
-    shaping: Annotated[float, _real(0, 1)] = 0.0
+    shaping: Annotated[float, real(0, 1)] = 0.0
     normalize: bool | None = None
 
     @classmethod
@@ -220,22 +227,16 @@ class Settings(LearnerSettings):
         return [None] if self.shared or len(teams) == 1 else [*teams]
 
 
-class LeagueSettings(LearnerSettings):
-    """What the command `league` takes. The fields of a learner are those of its SB3 oracle."""
-
-    iterations: Annotated[int, whole(0, MAX_LEAGUE_POLICIES - 1)] = 10
-    oracle: str | None = None
-    timesteps: Annotated[int, whole(1, 2**62)] = 100_000
-    solver: str | None = None
-    episodes: Annotated[int, whole(1, MAX_EPISODES)] | None = None
-    shared: bool = False
-    target: Annotated[float, _real(0)] | None = None
-    seed: Annotated[int, whole(0)] = 0
-
-
 def first_difference(was: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
     """The first setting that differs, as in "gamma 0.9, not 0.99"."""
     for name in {**was, **now}:
         if was.get(name) != now.get(name):
             return f"{name.removeprefix('ppo.')} {was.get(name)!r}, not {now.get(name)!r}"
     return None
+
+
+def other_settings(subject: str, difference: str) -> IncompatibleError:
+    """The error for resuming a run or a league with settings that are not its own."""
+    return IncompatibleError(
+        f"{subject} has {difference}. Resume it with its own settings, or use another folder."
+    )

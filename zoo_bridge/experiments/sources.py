@@ -15,9 +15,15 @@ from zoo_bridge.core.errors import (
 )
 from zoo_bridge.experiments.folder import RECORDS, kind_of, numbered_folders
 from zoo_bridge.experiments.leagues import read_league
-from zoo_bridge.experiments.lineup import RANDOM_PLAY, Lineup, Member, Sides, sides_of_pools
-from zoo_bridge.experiments.run import RANDOM, Run
-from zoo_bridge.experiments.seeds import read_runs
+from zoo_bridge.experiments.lineup import (
+    PLAY_ANYWAY,
+    RANDOM_PLAY,
+    Lineup,
+    Member,
+    Sides,
+    sides_of_pools,
+)
+from zoo_bridge.experiments.run import RANDOM, Run, load_runs
 from zoo_bridge.policies import Policy, as_policy, from_sb3
 from zoo_bridge.pools import LATEST, GameRecipe, Manifest, Population, read_manifest, read_policy
 from zoo_bridge.storage.signature import fingerprint
@@ -38,7 +44,7 @@ def open_source(
     game: object = None,
     options: Mapping[str, Any] | None = None,
     *,
-    other_game: bool | None = None,
+    other_game: bool = False,
 ) -> Lineup:
     """Open a source. No policy is read and no stored game is built until it is asked for.
 
@@ -49,8 +55,7 @@ def open_source(
         game: As for `train`. Where a folder names an id, this and the `options` take its place,
             and a note says so. A folder on the user's own game needs that game.
         options: For `zb.make`.
-        other_game: Accept any game also in place of the user's own. False is like None, and names
-            this choice in the error.
+        other_game: Accept any game also in place of the user's own.
 
     Raises:
         IncompatibleError: `game` is not the folder's own.
@@ -71,13 +76,16 @@ def open_source(
     elif stored.signature is None or other_game:
         recipe = stored.varied(game, options)
     else:
-        remedy = "" if other_game is None else " To play it all the same, pass other_game=True."
         try:
             recipe = stored.given(game, options)
         except IncompatibleError as error:
-            raise IncompatibleError(f"{error}{remedy}") from None
-    if not lineup.knows_options and game is None:
-        lineup = _with_doubt(lineup, Path(split_source(lineup.label)[0]))
+            raise IncompatibleError(f"{error} {PLAY_ANYWAY}") from None
+    if not (lineup.knows_options or game is not None or _payoffs_confirm_game(lineup)):
+        doubt = (
+            f"{lineup.label} has only the name of its game, so this is {stored}. If it had "
+            "options, give them with --set."
+        )
+        lineup = dataclasses.replace(lineup, notes=(*lineup.notes, doubt))
     if recipe is not stored and recipe == stored:
         runs = tuple(dataclasses.replace(run, recipe=recipe) for run in lineup.runs)
         lineup = dataclasses.replace(lineup, runs=runs)
@@ -103,21 +111,19 @@ def open_match(
         side: As in `Lineup.seated`.
         other_game: Accept opponents that were made for another game.
     """
+    is_own = against is not None and against != RANDOM and bool(stored.sides_with(against))
     if against is None:
         run = next((run for run in stored.runs if run.history and run.settings.against), None)
         other = _opened(RANDOM) if run is None else _fixed_pool(run)
-    elif against != RANDOM and stored.has(against):
+    elif is_own or not (against == RANDOM or _is_stored(against)):
         other = dataclasses.replace(stored.select(against), label=against)
-    elif against == RANDOM or _is_stored(against):
-        other = _opened(against).select()
     else:
-        other = stored.select(against)  # which names the nearest policies
-    game = stored.game
+        other = _opened(against).select()
+    game, players = stored.game, stored.select(policy, greedy)
+    assert stored.recipe is not None
     if against is not None and len(game.agents) < 2:
         raise InvalidArgumentError(f"{game.name} has one agent, so nobody plays against it.")
-    assert stored.recipe is not None
-    players = stored.select(policy, greedy)
-    if against is not None and not stored.has(against):
+    if against is not None and not is_own:
         other = dataclasses.replace(other, notes=other.on(stored.recipe, other_game).notes)
     recipe = wrapped_for(stored.recipe, [players, other])
     players = dataclasses.replace(players, recipe=recipe).seated(side, against is not None)
@@ -158,12 +164,10 @@ def _opened(source: object) -> Lineup:
     label = label_of(source)
     source = source.folder if isinstance(source, Run) else source
     if isinstance(source, Population | Mapping):
-        pools = _by_side(source)
-        lineup = Lineup(label, "object", sides_of_pools(pools))
-        return _with_game(lineup, next(iter(pools.values()))._header())
+        first = next(iter((pools := _by_side(source)).values()))
+        return _lineup_of(label, "object", sides_of_pools(pools), first.recipe, first.game_id)
     if not isinstance(source, str | os.PathLike):
-        policy = as_policy(source)
-        return Lineup(label, "object", {None: {"policy": Member(lambda: policy)}})
+        return Lineup(label, "object", {None: {"policy": Member.of(as_policy(source))}})
     if source == RANDOM:
         return Lineup(RANDOM_LABEL, "object", RANDOM_PLAY)
     path, chosen = split_source(source)
@@ -172,12 +176,7 @@ def _opened(source: object) -> Lineup:
         if chosen is None:
             return lineup
         picked = lineup.select(chosen)
-        # The sides that lack that policy are no part of this source.
-        sides = {
-            side: own
-            for side, own in picked.sides.items()
-            if dataclasses.replace(lineup, sides={side: lineup.sides[side]}).has(chosen)
-        }
+        sides = {side: picked.sides[side] for side in lineup.sides_with(chosen)}
         return dataclasses.replace(picked, sides=sides)
     if _is_model_file(path):
         member = Member(functools.cache(lambda: _read_model(path)))
@@ -200,53 +199,44 @@ def _read_model(path: Path) -> Policy:
 
 
 def _open_runs(label: str, path: Path) -> Lineup:
-    runs = read_runs(path)
-    begun = [run for run in runs if run.history]
-    if not begun:
-        raise StorageError(f"{path} holds no training run that has begun.")
-    single = runs[0].folder == path
+    runs = load_runs(path)
+    begun, single = [run for run in runs if run.history], runs[0].folder == path
     sides: dict[str | None, dict[str, Member]] = {}
     notes = [note for run in runs for note in run.notes]
     for run in begun:
+        within, latest = ("", LATEST) if single else (f"{run.folder.name}/", run.folder.name)
         for index in range(len(run.history[0].returns)):
             folder = run.folder / f"pool_{index}"
-            pool = _manifest(folder, "run")
+            try:
+                pool = read_manifest(folder)
+            except StorageError as error:
+                raise StorageError(f"{error} {_REMEDIES['run']}") from error
             notes += _lost_notes(folder, pool)
-            own = sides.setdefault(pool.side, {})
-            tags = {entry.id: entry.tags for entry in pool.policies}
-            for name in dict.fromkeys([*tags, LATEST]):
-                member = _member(folder, name, "run", 0.0, tags.get(name, {}))
-                if name == LATEST:
-                    member = _member(folder, name, "run", 1 / len(begun), {"steps": run.steps})
-                within = run.folder.name if name == LATEST else f"{run.folder.name}/{name}"
-                own[name if single else within] = member
+            weights = dict.fromkeys((entry.id for entry in pool.policies), 0.0)
+            members = _members(folder, pool, "run", weights | {LATEST: 1 / len(begun)})
+            members[LATEST] = dataclasses.replace(members[LATEST], tags={"steps": run.steps})
+            named = {latest if id == LATEST else within + id: members[id] for id in members}
+            sides.setdefault(pool.side, {}).update(named)
     kind = "run" if single else "seeds"
     return Lineup(label, kind, sides, begun[0].recipe, (*runs,), (*dict.fromkeys(notes),))
 
 
 def _open_league(label: str, path: Path) -> Lineup:
-    stored = read_league(path)
-    folders = [path / f"pool_{index}" for index in range(len(stored.policies))]
-    pools = [_manifest(folder, "league") for folder in folders]
-    sides: dict[str | None, dict[str, Member]] = {}
-    last = stored.iterations[-1]
-    for folder, pool, ids, shares in zip(
-        folders, pools, stored.policies, last.mixtures, strict=True
-    ):
-        tags = {entry.id: entry.tags for entry in pool.policies}
-        sides[pool.side] = {
-            name: _member(folder, name, "league", shares.get(name, 0.0), tags.get(name, {}))
-            for name in ids
-        }
+    stored, sides = read_league(path), {}
+    for index, shares in enumerate(stored.iterations[-1].mixtures):
+        pool = read_manifest(folder := path / f"pool_{index}")
+        weights = dict.fromkeys(stored.policies[index], 0.0) | shares
+        sides[pool.side] = _members(folder, pool, "league", weights)
     teams = dict(zip(stored.settings.sides, map(tuple, stored.settings.teams), strict=True))
-    first = pools[0].model_copy(update={"recipe": stored.recipe(pools[0].recipe, path)})
-    return _with_game(Lineup(label, "league", sides, _teams=teams), first)
+    lineup = _lineup_of(label, "league", sides, stored.recipe(pool.recipe, path), pool.game)
+    return dataclasses.replace(lineup, _teams=teams)
 
 
 def _open_pool(label: str, path: Path) -> Lineup:
     pool = read_manifest(path)
-    notes = _lost_notes(path, pool)
-    return _with_game(Lineup(label, "pool", _stored_sides(path, pool), notes=(*notes,)), pool)
+    members = _members(path, pool, "pool", pool.mixture.shares)
+    lineup = _lineup_of(label, "pool", {pool.side: members}, pool.recipe, pool.game)
+    return dataclasses.replace(lineup, notes=(*_lost_notes(path, pool),))
 
 
 _OPENERS = {"run": _open_runs, "seeds": _open_runs, "league": _open_league, "pool": _open_pool}
@@ -254,58 +244,46 @@ _OPENERS = {"run": _open_runs, "seeds": _open_runs, "league": _open_league, "poo
 
 def _fixed_pool(run: Run) -> Lineup:
     """The run's own copy of its `against`."""
-    sides: dict[str | None, Mapping[str, Member]] = {}
-    for folder in numbered_folders(run.folder, "against"):
-        sides |= _stored_sides(folder, read_manifest(folder))
+    pools = [_open_pool(str(one), one) for one in numbered_folders(run.folder, "against")]
+    sides = {side: own for pool in pools for side, own in pool.sides.items()}
     return Lineup(str(run.settings.against), "pool", sides)
 
 
-def _stored_sides(folder: Path, pool: Manifest) -> Sides:
-    shares = pool.mixture.shares.values()
-    members = {
-        entry.id: _member(folder, entry.id, "pool", share, entry.tags)
-        for entry, share in zip(pool.policies, shares, strict=True)
-    }
-    return {pool.side: members} if members else {}
+def _lineup_of(
+    label: str, kind: str, sides: Sides, recipe: GameRecipe | None, name: str | None
+) -> Lineup:
+    """The line-up of some pools, which in version 1 have their game's `name` and no recipe."""
+    if not any(sides.values()):
+        raise InvalidArgumentError(f"{label} holds no policy. Give a source that does.")
+    by_name = GameRecipe(name) if name else None
+    return Lineup(label, kind, sides, recipe or by_name, knows_options=recipe is not None)
 
 
-def _with_game(lineup: Lineup, pool: Manifest) -> Lineup:
-    if not lineup.sides:
-        raise InvalidArgumentError(f"{lineup.label} holds no policy. Give a source that does.")
-    recipe = pool.recipe or (GameRecipe(pool.game) if pool.game else None)
-    return dataclasses.replace(lineup, recipe=recipe, knows_options=pool.recipe is not None)
-
-
-def _with_doubt(lineup: Lineup, path: Path) -> Lineup:
-    """For a folder that has only its game's name. A payoff table can show that to be enough."""
-    assert lineup.recipe is not None
+def _payoffs_confirm_game(lineup: Lineup) -> bool:
+    """Whether a stored payoff table was measured on the game that its name alone builds."""
+    if lineup.kind == "object" or lineup.recipe is None or lineup.recipe.needs_game:
+        return False
+    path = split_source(lineup.label)[0]
     pool = read_manifest(path / "pool_0" if lineup.kind == "league" else path)
-    measured = pool.attachments.get("payoff_table")
-    if not lineup.recipe.needs_game and fingerprint(lineup.game) in str(measured):
-        return lineup
-    note = (
-        f"{lineup.label} has only the name of its game, so this is {lineup.recipe}. If it had "
-        "options, give them with --set."
-    )
-    return dataclasses.replace(lineup, notes=(*lineup.notes, note))
+    return fingerprint(lineup.game) in str(pool.attachments.get("payoff_table"))
 
 
-def _manifest(folder: Path, kind: str) -> Manifest:
-    try:
-        return read_manifest(folder)
-    except StorageError as error:
-        raise StorageError(f"{error} {_REMEDIES[kind] if kind == 'run' else ''}".strip()) from error
+def _members(
+    folder: Path, pool: Manifest, kind: str, weights: Mapping[str, float]
+) -> dict[str, Member]:
+    """The policies that `weights` names, which are read from that pool when they are needed."""
 
-
-def _member(folder: Path, name: str, kind: str, weight: float, tags: Mapping[str, Any]) -> Member:
     @functools.cache
-    def read() -> Policy:
+    def read(id: str) -> Policy:
         try:
-            return read_policy(folder, name)
+            return read_policy(folder, id)
         except (StorageError, UnknownIdError) as error:
             raise StorageError(f"{folder} has lost a policy. {error} {_REMEDIES[kind]}") from error
 
-    return Member(read, weight, tags)
+    tags = {entry.id: entry.tags for entry in pool.policies}
+    return {
+        id: Member(functools.partial(read, id), p, tags.get(id, {})) for id, p in weights.items()
+    }
 
 
 def _lost_notes(folder: Path, pool: Manifest) -> list[str]:

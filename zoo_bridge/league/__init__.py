@@ -4,19 +4,15 @@ import importlib
 from typing import Any
 
 from zoo_bridge.experiments.leagues import Iteration
-from zoo_bridge.league.exact.values import BestResponse, best_response, nash_conv
+from zoo_bridge.league.exact import BestResponse, best_response, nash_conv
 from zoo_bridge.league.interactive import play, replay
-from zoo_bridge.league.league import League
-from zoo_bridge.league.lower_bound import LowerBound, nash_conv_lower_bound
-from zoo_bridge.league.oracles import ResponseTask, SB3Oracle
-from zoo_bridge.league.partners import CrossPlay, MeanReturn, cross_play
-from zoo_bridge.league.payoffs import payoff_table
+from zoo_bridge.league.league import League, review
+from zoo_bridge.league.oracles import LowerBound, ResponseTask, SB3Oracle, nash_conv_lower_bound
+from zoo_bridge.league.payoffs import cross_play, payoff_table
 from zoo_bridge.league.psro import psro
-from zoo_bridge.league.rating import ratings
 from zoo_bridge.league.ray import RayExecutor
-from zoo_bridge.league.review import review
-from zoo_bridge.league.solvers import SOLVERS, solve
-from zoo_bridge.league.table import PayoffTable
+from zoo_bridge.league.solvers import SOLVERS, ratings, solve
+from zoo_bridge.league.table import CrossPlay, MeanReturn, PayoffTable
 from zoo_bridge.training.executors import Executor, InProcess
 
 __all__ = [

@@ -4,6 +4,7 @@ Pools only grow, and they are saved before `league.json`, which lists the polici
 that file's one atomic move commits an iteration, and whatever a crash left beyond it is ignored.
 """
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Mapping
@@ -11,12 +12,17 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from zoo_bridge.core import Env
-from zoo_bridge.core.errors import StorageError
-from zoo_bridge.experiments import Populations
+from zoo_bridge.core.errors import StorageError, UnsupportedError, whole_number
 from zoo_bridge.experiments.folder import RECORDS, ExperimentFolder, pool_files
-from zoo_bridge.experiments.leagues import LEAGUE_FORMAT, Iteration, read_league
-from zoo_bridge.league.meta_game import pools_in, set_mixture
+from zoo_bridge.experiments.leagues import LEAGUE_FORMAT, Iteration, LeagueRecord, read_league
+from zoo_bridge.experiments.run import Populations, as_populations, pools_in
+from zoo_bridge.league.exact import is_enumerable, nash_conv
+from zoo_bridge.league.meta_game import GameLike, MetaGame, PoolLike, set_mixture, thinned
+from zoo_bridge.league.payoffs import payoff_table
+from zoo_bridge.league.solvers import solve
 from zoo_bridge.league.table import PayoffTable, attached, restricted
 from zoo_bridge.pools import (
     MANIFEST,
@@ -27,8 +33,10 @@ from zoo_bridge.pools import (
     Population,
     read_manifest,
 )
-from zoo_bridge.pools.teams import Teams
+from zoo_bridge.pools.teams import Teams, TeamsLike
+from zoo_bridge.selfplay.matches import MAX_EPISODES
 from zoo_bridge.storage.files import as_folder
+from zoo_bridge.training.executors import Executor
 
 POOL_FOLDERS = ("pool_0", "pool_1")
 _REMEDY = "Its results still open. Resuming the league finds a lost response again."
@@ -119,12 +127,99 @@ class League:
         if stored.settings.oracle_settings is None:
             del settings["oracle_settings"]
         tags = [{entry.id: dict(entry.tags) for entry in pool.policies} for pool in manifests]
-        pools = partial(_read_pools, path, table.sides, ids, history[-1], policies)
+        pools = partial(_read_pools, path, stored, policies)
         recipe = stored.recipe(manifests[0].recipe, path)
         return cls(settings, stored.meta_data, history, table, tags, pools, recipe)
 
     def __repr__(self) -> str:
         return f"<League on {self.settings.get('game')} after {len(self.history) - 1} iterations>"
+
+
+def review(
+    game: GameLike,
+    pool: PoolLike,
+    episodes: int = 200,
+    seed: int = 0,
+    *,
+    most: int = 32,
+    teams: TeamsLike | None = None,
+    executor: Executor | None = None,
+) -> League:
+    """Measure a population's progress, as a league for the plots and the report.
+
+    Iteration k is the Nash equilibrium of the oldest k + 1 policies, each side trying to lead the
+    other in return. Its `lower_bound` is the table's `least_gain` against that.
+    A report shows these only for a zero-sum game, since in no other is the lead what a side wants.
+
+    Args:
+        game: The bare game, with two sides.
+        pool: A `Population` that plays both sides, or `{side: population}`. It is not changed.
+        episodes: Games for each pair, unless the payoffs can be computed exactly.
+        seed: Decides all chance.
+        most: Of a larger population, so many policies are taken at even intervals.
+        teams: Who plays together, as `{side: agents}`. Default: the game's own.
+        executor: Where blocks of pairs are played.
+
+    Returns:
+        A league in memory, with an iteration for each policy that was taken. Its
+        `settings` list the others as `left_out`, and those that the pool has `lost`.
+
+    Raises:
+        IncompatibleError: A population is for other spaces or another side.
+        UnsupportedError: There are not two sides.
+    """
+    meta_game = MetaGame.of(game, pool, teams)
+    game, teams = meta_game.game, meta_game.teams
+    episodes = whole_number("episodes", episodes, maximum=MAX_EPISODES)
+    seed, given = whole_number("seed", seed, minimum=0), meta_game.two_pools()
+    sides = [None] if meta_game.shared else list(teams)
+    taken = [thinned(one, game, side, teams, most) for side, one in zip(sides, given, strict=False)]
+    pools = as_populations(taken, teams)
+    table = None
+    if is_enumerable(game, teams):
+        with contextlib.suppress(UnsupportedError):  # a policy without probabilities
+            table = payoff_table(game, pools, exact=True, teams=teams)
+    table = table or payoff_table(game, pools, episodes, seed, teams=teams, executor=executor)
+    history, lead = [], table.mean - table.column_mean
+    for size in range(1, max(lead.shape) + 1):
+        oldest = zip(solve(lead[:size, :size]), lead.shape, strict=True)
+        row, column = (np.pad(mixture, (0, length - len(mixture))) for mixture, length in oldest)
+        step = apply_solution(game, teams, pools, table, row, column, table.exact)
+        bound = table.least_gain(step.mixtures) if size < max(lead.shape) else None
+        history.append(step.model_copy(update={"lower_bound": bound}))
+    settings = {
+        **game_settings(game, teams, meta_game.shared),
+        "oracle": None,
+        "solver": "nash",
+        "episodes": None if table.exact else episodes,
+        "seed": seed,
+        "left_out": [
+            id for whole, part in zip(given, taken, strict=False) for id in whole if id not in part
+        ],
+        "lost": [id for whole in given[: len(taken)] for id in whole.lost],
+    }
+    return League.of(pools, table, history, settings)
+
+
+def apply_solution(
+    game: Env,
+    teams: Teams,
+    populations: Populations,
+    table: PayoffTable,
+    row: np.ndarray,
+    column: np.ndarray,
+    enumerable: bool,
+) -> Iteration:
+    """Give the populations these mixtures over the table's policies, and evaluate them."""
+    column, mixtures, exact = column if table.sides else row, [], None
+    for pool, shares in zip(pools_in(populations), table.by_id((row, column)), strict=False):
+        set_mixture(pool, shares)
+        mixtures.append({name: share for name, share in shares.items() if share > 0})
+    if enumerable:
+        with contextlib.suppress(UnsupportedError):  # a policy without probabilities
+            exact = nash_conv(game, populations, teams=teams)
+    value = float(row @ table.mean @ column)
+    return Iteration(mixtures=tuple(mixtures), value=value, nash_conv=exact, seconds=0.0)
 
 
 def tags_of(populations: Populations) -> list[Tags]:
@@ -185,30 +280,17 @@ def _read_table(attachments: Mapping[str, Any], path: Path, ids: list[list[str]]
     return restricted(stored.table, row_ids, column_ids)
 
 
-def _read_pools(
-    folder: Path,
-    sides: tuple[str, str] | None,
-    listed: list[list[str]],
-    last: Iteration,
-    policies: PolicySource | None,
-) -> Populations:
-    pools = [
-        _read_pool(folder / name, ids, mixture, policies)
-        for name, ids, mixture in zip(POOL_FOLDERS, listed, last.mixtures, strict=False)
-    ]
-    return dict(zip(sides, pools, strict=True)) if sides else pools[0]
-
-
-def _read_pool(
-    folder: Path, ids: list[str], mixture: Mapping[str, float], policies: PolicySource | None
-) -> Population:
-    try:
-        pool = Population.load(folder, policies=policies)
-    except DamagedPoolError as error:
-        raise StorageError(f"{error.report}\n{_REMEDY}") from error
-    if lost := [name for name in ids if name not in pool]:
-        raise StorageError(f"{folder} lacks the league's policies {lost}. {_REMEDY}")
-    for name in set(pool) - set(ids):
-        pool.remove(name)
-    set_mixture(pool, mixture)
-    return pool
+def _read_pools(folder: Path, stored: LeagueRecord, policies: PolicySource | None) -> Populations:
+    pools = []
+    for index, ids in enumerate(stored.policies):
+        path = folder / POOL_FOLDERS[index]
+        try:
+            pools.append(pool := Population.load(path, policies=policies))
+        except DamagedPoolError as error:
+            raise StorageError(f"{error.report}\n{_REMEDY}") from error
+        if lost := [name for name in ids if name not in pool]:
+            raise StorageError(f"{path} lacks the league's policies {lost}. {_REMEDY}")
+        for name in set(pool) - set(ids):
+            pool.remove(name)
+        set_mixture(pool, stored.iterations[-1].mixtures[index])
+    return as_populations(pools, stored.settings.sides)

@@ -12,7 +12,6 @@ from zoo_bridge.core.errors import (
     UnsupportedError,
     whole_number,
 )
-from zoo_bridge.experiments import Populations
 from zoo_bridge.policies import Policy
 from zoo_bridge.pools import Population
 from zoo_bridge.pools.teams import Teams, TeamsLike, checked_teams, plain_game
@@ -115,11 +114,6 @@ def pool_of(mixture: Mixture, game: Env, side: str | None, teams: Teams) -> Popu
         pool.add(name, policy)
     set_mixture(pool, {name: share / total for name, (_, share) in mixture.items()})
     return pool
-
-
-def pools_in(populations: Populations) -> list[Population]:
-    """The one population, or those of the sides in their order."""
-    return list(populations.values()) if isinstance(populations, dict) else [populations]
 
 
 def thinned(pool: Population, game: Env, side: str | None, teams: Teams, most: int) -> Population:

@@ -1,26 +1,27 @@
-"""Measures how every policy fares against every other."""
+"""Measures how every policy fares against every other, or beside it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from zoo_bridge.core import Env
-from zoo_bridge.core.errors import InvalidArgumentError, whole_number
+from zoo_bridge.core.errors import InvalidArgumentError, UnsupportedError, whole_number
 from zoo_bridge.core.seeds import derived_seed
-from zoo_bridge.league.exact.tree import game_tree
-from zoo_bridge.league.exact.values import seat_of
-from zoo_bridge.league.meta_game import GameLike, MetaGame, PoolLike
+from zoo_bridge.league.exact import game_tree, seat_of
+from zoo_bridge.league.meta_game import GameLike, MetaGame, PoolLike, thinned
 from zoo_bridge.league.table import (
     ARRAYS,
     MAX_TABLE_POLICIES,
+    CrossPlay,
     PayoffTable,
     StoredTable,
     attach,
     attached,
 )
 from zoo_bridge.policies import Policy
-from zoo_bridge.pools.teams import Teams, TeamsLike, first_shapes
+from zoo_bridge.pools import Population
+from zoo_bridge.pools.teams import Teams, TeamsLike, first_shapes, plain_game
 from zoo_bridge.selfplay.matches import MAX_EPISODES, play_matches
 from zoo_bridge.selfplay.outcome import WIN_FLAG, win_flag
 from zoo_bridge.storage.signature import fingerprint
@@ -92,21 +93,25 @@ def payoff_table(
     }
     if win_flag(meta_game.game, first_shapes(meta_game.game)[1]) is not None:
         measured["outcome"] = WIN_FLAG  # so that scores which were stored by return are not kept
-    swings = np.zeros(2)
+    shape, swings = (len(rows), len(columns)), np.zeros(2)
+    arrays = {name: np.zeros(shape, int if name == "count" else float) for name in ARRAYS}
     if exact:
-        arrays = _exact_arrays(meta_game)
+        arrays |= _exact_arrays(meta_game)
     else:
         known = attached(rows.attachments, "the pool")
-        known = known if known and known.measured == measured else None
-        arrays = _known_arrays(known, row_uids, column_uids)
-        swings += known.table.swings if known else 0
+        if known and known.measured == measured:
+            _, ours, old_rows = np.intersect1d(row_uids, known.row_uids, return_indices=True)
+            _, theirs, old = np.intersect1d(column_uids, known.column_uids, return_indices=True)
+            for name, array in arrays.items():
+                array[np.ix_(ours, theirs)] = getattr(known.table, name)[np.ix_(old_rows, old)]
+            swings += known.table.swings
         blocks = list(_blocks(meta_game, arrays["count"] == 0, episodes, seed, max_steps))
         results = (executor or InProcess()).map(_play_block, [block for _, block in blocks])
-        for (cells, _), (means, errors, scores, games, swing) in zip(blocks, results, strict=True):
-            swings = np.maximum(swings, swing.max() if meta_game.shared else swing)
-            _enter(arrays, cells, means, errors, scores, games)
-            if meta_game.shared:
-                _enter(arrays, cells[:, ::-1], means[:, ::-1], errors[:, ::-1], 1 - scores, games)
+        for (cells, _), (views, swing) in zip(blocks, results, strict=True):
+            swings = np.maximum(swings, swing)
+            for at, entries in zip((cells.T, cells.T[::-1]), views, strict=False):
+                for name, values in entries.items():
+                    arrays[name][tuple(at)] = values
     first, second = meta_game.teams
     sides = None if meta_game.shared else (first, second)
     table = PayoffTable(
@@ -122,37 +127,62 @@ def payoff_table(
     return table
 
 
-def _blank(shape: tuple[int, ...]) -> Arrays:
-    return {name: np.zeros(shape, int if name == "count" else float) for name in ARRAYS}
+def cross_play(
+    game: GameLike,
+    pool: Population,
+    episodes: int = 200,
+    seed: int = 0,
+    *,
+    most: int = 32,
+    executor: Executor | None = None,
+) -> CrossPlay:
+    """Pair all the policies of a population as partners.
 
+    The row policy plays the first half of the agents, rounded down, and the column policy the rest.
 
-def _known_arrays(
-    known: StoredTable | None, row_uids: Sequence[str], column_uids: Sequence[str]
-) -> Arrays:
-    """The entries that are known for these weights; the others have a count of 0."""
-    arrays = _blank((len(row_uids), len(column_uids)))
-    if known is not None:
-        _, rows, old_rows = np.intersect1d(row_uids, known.row_uids, return_indices=True)
-        _, columns, old_columns = np.intersect1d(
-            column_uids, known.column_uids, return_indices=True
-        )
-        for name, array in arrays.items():
-            array[np.ix_(rows, columns)] = getattr(known.table, name)[np.ix_(old_rows, old_columns)]
-    return arrays
+    Args:
+        game: The bare game. Its agents are all on one team, and have the same spaces.
+        pool: The policies, such as the last one of each seed. It is not changed.
+        episodes: Games for each pair in each order.
+        seed: Decides all chance.
+        most: Of a larger population, so many policies are taken at even intervals.
+        executor: Where blocks of pairs are played.
 
+    Returns:
+        The matrix, with self-play on its diagonal.
 
-def _enter(
-    arrays: Arrays,
-    cells: np.ndarray,
-    means: np.ndarray,
-    errors: np.ndarray,
-    scores: np.ndarray,
-    games: int,
-) -> None:
-    at = tuple(cells.T)
-    arrays["mean"][at], arrays["column_mean"][at] = means.T
-    arrays["standard_error"][at], arrays["column_standard_error"][at] = errors.T
-    arrays["score"][at], arrays["count"][at] = scores, games
+    Raises:
+        IncompatibleError: The policies do not fit every agent.
+        InvalidArgumentError: `pool` is not a `Population`, or a count is out of range.
+        UnsupportedError: The game has one agent.
+
+    Examples:
+        >>> import zoo_bridge as zb
+        >>> from zoo_bridge.policies import JaxPolicy
+        >>> meeting = zb.make("zoo/matrix", payoffs=[[(1, 1), (0, 0)], [(0, 0), (1, 1)]])
+        >>> pool = Population(meeting)
+        >>> def go_to(place, observation, mask, key):
+        ...     return place
+        >>> pool.add("left", JaxPolicy(go_to, np.int32(0)))
+        >>> pool.add("right", JaxPolicy(go_to, np.int32(1)))
+        >>> result = cross_play(meeting, pool, episodes=10)
+        >>> result.on_diagonal.value, result.off_diagonal.value
+        (1.0, 0.0)
+    """
+    game = plain_game(game)
+    if not isinstance(pool, Population):
+        raise InvalidArgumentError(f"cross_play takes a Population, not {pool!r}.")
+    if len(game.agents) < 2:
+        raise UnsupportedError(f"{game.name} has one agent, so it has no seat for a partner.")
+    half = len(game.agents) // 2
+    teams = {
+        " and ".join(agents) if len(agents) < 3 else f"{agents[0]} to {agents[-1]}": agents
+        for agents in (game.agents[:half], game.agents[half:])
+    }
+    players = dict.fromkeys(teams, thinned(pool, game, None, teams, most))
+    table = payoff_table(game, players, episodes, seed, teams=teams, executor=executor)
+    left_out = (name for name in pool if name not in table.row_ids)
+    return CrossPlay(table, teams, (*left_out, *pool.lost))
 
 
 class _Block(NamedTuple):
@@ -171,17 +201,8 @@ class _Block(NamedTuple):
     max_steps: int
 
 
-class _BlockResult(NamedTuple):
-    """A row for each pair. An axis of length 2 is the row policy, then the column policy."""
-
-    means: np.ndarray
-    standard_errors: np.ndarray
-    scores: np.ndarray
-    games: int
-    swings: np.ndarray  # over all the pairs
-
-
-def _play_block(block: _Block) -> _BlockResult:
+def _play_block(block: _Block) -> tuple[list[Arrays], np.ndarray]:
+    """The entries of its cells, with `both_seats` also of their mirror images; and the swings."""
     seatings = [block.pairs, block.pairs[:, ::-1]] if block.both_seats else [block.pairs]
     each = -(-block.episodes // len(seatings))
     played = play_matches(
@@ -206,7 +227,19 @@ def _play_block(block: _Block) -> _BlockResult:
     errors = np.sqrt(variances.mean(axis=0) / games)
     means = returns.mean(axis=(0, 2))
     swings = np.abs(returns - means[:, None]).max(axis=(0, 1, 2))
-    return _BlockResult(means, errors, _first_score(outcomes).mean((0, 2)), games, swings)
+    score = _first_score(outcomes).mean((0, 2))
+    views = [
+        {
+            "mean": means[:, own],
+            "column_mean": means[:, 1 - own],
+            "standard_error": errors[:, own],
+            "column_standard_error": errors[:, 1 - own],
+            "score": 1 - score if own else score,
+            "count": np.asarray(games),
+        }
+        for own in range(len(seatings))
+    ]
+    return views, swings.max() if block.both_seats else swings
 
 
 def _first_score(outcomes: np.ndarray) -> np.ndarray:
@@ -250,9 +283,4 @@ def _exact_arrays(meta_game: MetaGame) -> Arrays:
     if meta_game.shared:
         mean = (mean + column_mean.T) / 2
         column_mean, score = mean.T.copy(), (score + 1 - score.T) / 2
-    return {
-        **_blank(mean.shape),
-        "mean": mean,
-        "column_mean": column_mean,
-        "score": score.clip(0, 1),
-    }
+    return {"mean": mean, "column_mean": column_mean, "score": score.clip(0, 1)}

@@ -15,25 +15,26 @@ from zoo_bridge.core.errors import (
     IncompatibleError,
     InvalidArgumentError,
     StorageError,
-    UnsupportedError,
     real_number,
     whole_number,
 )
 from zoo_bridge.core.seeds import derived_seed
-from zoo_bridge.experiments import Populations
-from zoo_bridge.experiments.folder import (
-    ExperimentFolder,
-    already_there,
-    held,
-    kinds_in,
-    require_kind,
-)
+from zoo_bridge.experiments.config import Config, LeagueConfig, write_config
+from zoo_bridge.experiments.folder import ExperimentFolder, held, kinds_in, require_writable
 from zoo_bridge.experiments.leagues import Iteration
-from zoo_bridge.experiments.settings import MAX_LEAGUE_POLICIES, first_difference
-from zoo_bridge.league.exact.values import is_enumerable, nash_conv
+from zoo_bridge.experiments.run import RANDOM, Populations, as_populations, pools_in
+from zoo_bridge.experiments.settings import (
+    MAX_LEAGUE_POLICIES,
+    MODEL_CHOICES,
+    LearnerSettings,
+    first_difference,
+    other_settings,
+)
+from zoo_bridge.league.exact import is_enumerable
 from zoo_bridge.league.league import (
     POOL_FOLDERS,
     League,
+    apply_solution,
     begin_league,
     game_settings,
     holds_league,
@@ -41,14 +42,7 @@ from zoo_bridge.league.league import (
     save_league,
     tags_of,
 )
-from zoo_bridge.league.meta_game import (
-    GameLike,
-    MetaGame,
-    PoolLike,
-    pools_in,
-    set_mixture,
-    sides_of,
-)
+from zoo_bridge.league.meta_game import GameLike, MetaGame, PoolLike, set_mixture, sides_of, thinned
 from zoo_bridge.league.oracles import (
     Oracle,
     OracleLike,
@@ -66,8 +60,14 @@ from zoo_bridge.pools import Folder, GameRecipe, PolicySource, Population
 from zoo_bridge.pools.teams import Teams, TeamsLike, plain_game
 from zoo_bridge.selfplay.matches import MAX_EPISODES
 from zoo_bridge.storage.files import as_folder
+from zoo_bridge.storage.records import validate
 from zoo_bridge.storage.signature import fingerprint, known_game
 from zoo_bridge.training.executors import Executor
+from zoo_bridge.training.games import learnable_recipes
+from zoo_bridge.training.reward_structure import is_zero_sum
+
+# What `psro` does not keep among its own settings, and the command keeps in `meta_data`.
+_COMMAND = ("iterations", "oracle", "timesteps", "target")
 
 
 def psro(
@@ -162,14 +162,14 @@ def psro(
             progress(league)
 
     def goes_on(league: League) -> bool:
-        return len(league.history) <= iterations and not _reached(league.history[-1], target)
+        exact = league.history[-1].nash_conv
+        reached = target is not None and exact is not None and exact <= target
+        return len(league.history) <= iterations and not reached
 
     with contextlib.nullcontext() if path is None else held(path):
         if path is not None:
-            require_kind(path, ["league"], resume, overwrite)
-        if path is not None and not overwrite and holds_league(path):
-            if not resume:
-                raise already_there(path)
+            require_writable(path, ["league"], resume, overwrite, lambda: holds_league(path))
+        if path is not None and resume and holds_league(path):
             league = League.load(path, policies)
             if isinstance(oracle, SB3Oracle):
                 oracle = oracle._with_defaults_of(league.settings.get("oracle_settings", {}))
@@ -194,6 +194,78 @@ def psro(
             algorithm.advance(league, oracle)
             finish(league)
     return league
+
+
+def psro_from_config(
+    config: LeagueConfig,
+    folder: Path,
+    executor: Executor | None,
+    progress: Callable[[League], object],
+) -> League:
+    """The command `league`. What it is not given suits the game, or is the resumed league's."""
+    stored = League.load(folder) if config.resume and holds_league(folder) else None
+    (game, options), given = config.game_and_options(), config.settings
+    if stored is not None and stored.recipe is not None:
+        recipe = stored.recipe.given(game, options)
+    else:
+        recipe = GameRecipe.for_game(game, options)
+    if stored is None:
+        recipe = learnable_recipes(recipe, given.get("network"))[-1]
+    else:
+        earlier = _resumed_config(stored, given)
+        config = config.of(earlier.given | config.given | {"ppo": earlier.ppo | config.ppo})
+    game, teams = recipe.env, sides_of(recipe.env, stored.teams if stored else None)
+    if len(teams) != 2:
+        raise IncompatibleError(
+            f"A league is for two sides, and {recipe.id} has {list(teams)}. Use train for it."
+        )
+    learner = {
+        k: v for k, v in config.given.items() if k in LearnerSettings.model_fields and v != {}
+    }
+    name = config.oracle or ("exact" if not learner and is_enumerable(game, teams) else "sb3")
+    solver = config.solver or ("nash" if is_zero_sum(game, teams) else "replicator")
+    config = config.changed({"oracle": name, "solver": solver})
+    used = config.model_dump(exclude=set(Config.model_fields)) | learner
+    oracle: OracleLike = "exact"
+    if name.lower() != "exact":
+        oracle = SB3Oracle(None if name.lower() == "sb3" else name, config.timesteps, **learner)
+    elif learner or "timesteps" in given:
+        raise InvalidArgumentError(
+            "The exact oracle takes no timesteps and has no networks. Choose one such as PPO."
+        )
+    else:
+        del used["timesteps"]
+
+    def saved(league: League) -> None:
+        write_config(ExperimentFolder(folder, "league"), "league", recipe, used)
+        progress(league)
+
+    passed_on = {"iterations", "solver", "episodes", "shared", "target", "seed"}
+    return psro(
+        game,
+        oracle=oracle,
+        folder=folder,
+        meta_data={"command": config.model_dump(include=set(_COMMAND))},
+        teams=teams,
+        executor=executor,
+        progress=saved,
+        **config.model_dump(include={*passed_on, "resume", "overwrite"}),
+    )
+
+
+def _resumed_config(league: League, given: Mapping[str, Any]) -> LeagueConfig:
+    """The config that the league began with, whose oracle and networks `given` must not change."""
+    command = validate(dict, league.meta_data.get("command", {}), "The league's meta_data, command")
+    trained = league.settings.get("oracle_settings", {})  # all that a league from Python has
+    values = {name: trained.get(name) for name in (*LearnerSettings.model_fields, "timesteps")}
+    values["oracle"] = trained.get("algorithm")
+    values |= {name: command[name] for name in _COMMAND if command.get(name) is not None}
+    values |= {name: league.settings[name] for name in ("solver", "episodes", "shared", "seed")}
+    config = validate(LeagueConfig, values, "The league's settings")
+    for name in config.model_fields_set & given.keys() & {"oracle", *MODEL_CHOICES}:
+        if (was := getattr(config, name)).lower() != given[name].lower():
+            raise other_settings("The league", f"the {name} {was!r}, not {given[name]!r}")
+    return config
 
 
 @dataclasses.dataclass(frozen=True)
@@ -229,19 +301,10 @@ class _PSRO:
         """Complete the table, and give the populations its solution."""
         table = self._payoffs(populations)
         row, column = solve(table, self.solver)
-        column = column if table.sides else row
-        mixtures = []
-        for pool, shares in zip(pools_in(populations), table.by_id((row, column)), strict=False):
-            set_mixture(pool, shares)
-            mixtures.append({name: share for name, share in shares.items() if share > 0})
-        exact = None
-        if self.enumerable:
-            with contextlib.suppress(UnsupportedError):  # a policy without probabilities
-                exact = nash_conv(self.game, populations, teams=self.teams)
-        value, seconds = float(row @ table.mean @ column), CLOCK.now() - started
-        return table, Iteration(
-            mixtures=tuple(mixtures), value=value, nash_conv=exact, seconds=round(seconds, 3)
+        step = apply_solution(
+            self.game, self.teams, populations, table, row, column, self.enumerable
         )
+        return table, step.model_copy(update={"seconds": round(CLOCK.now() - started, 3)})
 
     def reopen(
         self,
@@ -288,7 +351,7 @@ class _PSRO:
         shared, table = league.settings["shared"], league.table
         listed = [table.row_ids, table.column_ids][: 2 - shared]
         pools = [Population(self.game, pool.side, teams=self.teams) for pool in stored]
-        mended = pools[0] if shared else dict(zip(self.teams, pools, strict=True))
+        mended = as_populations(pools, self.teams)
         # Each iteration has added one policy to the end of each pool.
         first = [ids[: len(ids) - len(league.history) + 1] for ids in listed]
         given = pools_in(_first_pools(self.game, self.teams, shared, initial, 0))
@@ -346,34 +409,25 @@ def _gain(table: PayoffTable, before: Iteration) -> float:
     return float(max(0, rows[-1] - rows @ row) + max(0, columns[-1] - columns @ column))
 
 
-def _reached(iteration: Iteration, target: float | None) -> bool:
-    return target is not None and iteration.nash_conv is not None and iteration.nash_conv <= target
-
-
 def _first_pools(
-    game: Env, teams: Teams, shared: bool, initial: PoolLike | None, more: int
+    game: Env, teams: Teams, shared: bool, initial: PoolLike | None, iterations: int
 ) -> Populations:
+    """New pools that hold copies of `initial`, or else random play."""
     if shared and isinstance(initial, Mapping):
         raise InvalidArgumentError("With shared=True, initial is one policy or one population.")
-    pools = {}
+    if initial is not None and not (shared or isinstance(initial, Mapping)):
+        initial = dict.fromkeys(teams, initial)
+    pools = []
     for side in [None] if shared else teams:
-        pools[side] = pool = Population(game, side, teams=teams)
         if initial is None:
-            pool.add("random", RandomPolicy())
-            continue
-        source = (
-            initial if shared or isinstance(initial, Mapping) else dict.fromkeys(teams, initial)
-        )
-        given = MetaGame.of(game, source, teams).pools[side or next(iter(teams))]
-        whole_number(
-            "The initial policies and iterations together",
-            len(given) + more,
-            1,
-            MAX_LEAGUE_POLICIES,
-        )
-        for name in given:
-            pool.add(name, given[name], tags=given.entry(name).tags)
-    return pools[None] if shared else {side: pools[side] for side in teams}
+            pools.append(Population(game, side, teams=teams))
+            pools[-1].add(RANDOM, RandomPolicy())
+        else:
+            given = MetaGame.of(game, initial, teams).pools[side or next(iter(teams))]
+            subject, most = "The initial policies and iterations together", MAX_LEAGUE_POLICIES
+            whole_number(subject, len(given) + iterations, maximum=most)
+            pools.append(thinned(given, game, side, teams, most))
+    return as_populations(pools, teams)
 
 
 def _require_same_league(league: League, folder: Path, game: Env, settings: dict[str, Any]) -> None:
@@ -390,10 +444,7 @@ def _require_same_league(league: League, folder: Path, game: Env, settings: dict
         for one, oracle in [(league.settings, trained), (settings, training)]
     )
     if difference := first_difference(was, now):
-        raise IncompatibleError(
-            f"The league in {folder} has {difference}. Resume it with its own settings, or use "
-            "another folder."
-        )
+        raise other_settings(f"The league in {folder}", difference)
     changes = [
         f"{name}={training.get(name)!r} in place of {trained.get(name)!r}"
         for name in {**trained, **training}

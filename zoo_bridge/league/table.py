@@ -1,4 +1,4 @@
-"""The payoff table, and how it is stored with its rows' population."""
+"""The payoff table and the cross-play matrix, which are stored with a population."""
 
 import base64
 import dataclasses
@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
 from pydantic import Field, model_validator
 from scipy.special import ndtri, stdtrit
 
-from zoo_bridge.core.errors import InvalidArgumentError, StorageError
+from zoo_bridge.core.errors import StorageError
+from zoo_bridge.pools.teams import Teams
 from zoo_bridge.storage.documents import Format
 from zoo_bridge.storage.records import Record
 from zoo_bridge.training.reward_structure import ROUNDING, constant_sum
@@ -172,24 +172,83 @@ class PayoffTable:
         return row, np.array([mixtures[-1].get(name, 0.0) for name in self.column_ids])
 
 
-def checked_table(values: ArrayLike, name: str, dimensions: tuple[int, ...] = (2,)) -> np.ndarray:
-    """`values` as a float array with rows and columns, or an error that says what is wrong."""
-    try:
-        table = np.array(values, float)
-    except (TypeError, ValueError) as error:
-        raise InvalidArgumentError(f"The {name} are not a table of numbers: {error}") from error
-    if table.ndim not in dimensions or not table.size or max(table.shape) > MAX_TABLE_POLICIES:
-        raise InvalidArgumentError(
-            f"The {name} must have from 1 to {MAX_TABLE_POLICIES} rows and columns, not the "
-            f"shape {table.shape}."
-        )
-    if not np.isfinite(table).all():
-        where = np.argwhere(~np.isfinite(table))[0].tolist()
-        raise InvalidArgumentError(
-            f"The {name} hold {table[tuple(where)]} at {where}. Every entry must be finite, and "
-            "not NaN: play the missing games, or leave that policy out."
-        )
-    return table
+class MeanReturn(NamedTuple):
+    """The team's return, averaged over some pairs of partners.
+
+    Attributes:
+        value: The mean.
+        standard_error: From the chance in the games. Other policies may differ by far more.
+    """
+
+    value: float
+    standard_error: float
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class CrossPlay:
+    """A cross-play matrix: each row policy with each column policy as its partner.
+
+    Attributes:
+        table: The policies' ids, and the returns of each part of the team.
+        teams: The agents that the rows play, and those that the columns play.
+        left_out: The ids of the population's policies that are not in the matrix.
+    """
+
+    table: PayoffTable
+    teams: Teams
+    left_out: tuple[str, ...] = ()
+
+    @property
+    def mean(self) -> np.ndarray:
+        """`[rows, columns]`: the mean return per agent."""
+        return self._per_agent(self.table.mean, self.table.column_mean)
+
+    @property
+    def standard_error(self) -> np.ndarray:
+        """That of `mean` where all agents share their reward, and else an upper bound on it."""
+        return self._per_agent(self.table.standard_error, self.table.column_standard_error)
+
+    @property
+    def margin(self) -> np.ndarray:
+        """Half the width of the 95% interval around `mean`, as in `PayoffTable`."""
+        return self._per_agent(self.table.margin, self.table.column_margin)
+
+    @property
+    def on_diagonal(self) -> MeanReturn | None:
+        """The mean of self-play. None if the rows and the columns are other policies."""
+        return self._mean_of(self._pairs(diagonal=True))
+
+    @property
+    def off_diagonal(self) -> MeanReturn | None:
+        """The mean of all the pairs that are not self-play. None if there is no such pair."""
+        return self._mean_of(self._pairs(diagonal=False))
+
+    def margin_of_mean(self, diagonal: bool) -> float:
+        """Half the width of the 95% interval around one of those two means.
+
+        Args:
+            diagonal: Whether it is `on_diagonal`, or else `off_diagonal`.
+        """
+        pairs = self._pairs(diagonal)
+        return float(np.linalg.norm(self.margin[pairs]) / pairs.sum()) if pairs.any() else np.nan
+
+    def _pairs(self, diagonal: bool) -> np.ndarray:
+        rows, columns = np.indices(self.mean.shape)
+        own = (rows == columns) & (self.table.row_ids == self.table.column_ids)
+        if diagonal:
+            return own
+        # The table of one population has each game on both sides of the diagonal.
+        return ~own if self.table.sides else np.triu(~own)
+
+    def _per_agent(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        columns = np.where(np.isnan(columns), rows, columns)  # the first release kept no errors
+        return np.average([rows, columns], axis=0, weights=list(map(len, self.teams.values())))
+
+    def _mean_of(self, pairs: np.ndarray) -> MeanReturn | None:
+        if not pairs.any():
+            return None
+        error = np.linalg.norm(self.standard_error[pairs]) / pairs.sum()
+        return MeanReturn(float(self.mean[pairs].mean()), float(error))
 
 
 def restricted(

@@ -90,13 +90,10 @@ def plot_returns(run: Run) -> "Figure":
     figure, panels = _new_figure(len(run.sides))
     steps = np.array([checkpoint.steps for checkpoint in run.history])
     returns = np.array([checkpoint.returns for checkpoint in run.history], float)
-    others = run.opposition
-    if len(run.teams) > 1 and run.settings.against is None:
-        others = "against a pool that grows stronger too"
     for axes, side, own in zip(panels, run.sides, returns.T, strict=False):
         axes.plot(steps[~np.isnan(own)], own[~np.isnan(own)], ".-", color=_COLOURS[0])
         axes.set_ylabel("training return")
-        _title(axes, f"{_cut(side or '', 20)} {others}".strip())
+        _title(axes, f"{_cut(side or '', 20)} {run.training_opposition}".strip())
         _mark_steps(axes)
         axes.label_outer()
     return figure

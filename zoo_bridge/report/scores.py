@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
 from zoo_bridge.experiments import Run
-from zoo_bridge.experiments.scoring import Score
+from zoo_bridge.experiments.run import Score
 from zoo_bridge.league import PayoffTable
 from zoo_bridge.selfplay.outcome import WIN_FLAG
 from zoo_bridge.storage.tables import csv_bytes

@@ -116,7 +116,7 @@ def _curve_note(name: str, drawn: Sequence[Summary], rows: Sequence[Measurement]
 def training_section(run: Run) -> Section:
     """The returns of the training episodes."""
     note = "The last training episodes before each checkpoint."
-    if len(run.teams) > 1 and run.settings.against is None:
+    if run.is_self_play:
         note += " The opponents grow stronger too, so this does not measure progress."
     return Section("Training return", note, plots.plot_returns(run))
 

@@ -25,7 +25,7 @@ from zoo_bridge.core.memory import require_memory
 from zoo_bridge.core.seeds import derived_seed
 from zoo_bridge.core.spaces import placeholder
 from zoo_bridge.experiments import Pools, Run
-from zoo_bridge.experiments.folder import ExperimentFolder
+from zoo_bridge.experiments.folder import ExperimentFolder, learner_files
 from zoo_bridge.experiments.lineup import opponents_of
 from zoo_bridge.experiments.settings import LearnerSettings, PolicyArguments, Settings
 from zoo_bridge.fused import FusedMaskablePPO, FusedPPO, FusedRecurrentPPO, GridCNN
@@ -323,11 +323,6 @@ class RunLearner(Learner):
         except StorageError as error:
             raise StorageError(f"{str(error).rstrip('.')}. {remedy}") from error
         self.venv.set_statistics(statistics)
-
-
-def learner_files(index: int) -> tuple[str, str]:
-    """The names of a learner's model and of its running statistics, in its run's folder."""
-    return f"model_{index}.zip", f"statistics_{index}.safetensors"
 
 
 def default_algorithm(game: Env, settings: LearnerSettings) -> type[BaseAlgorithm]:

@@ -1,4 +1,4 @@
-"""Trains one run: each learner in turn, then a snapshot and a checkpoint, and again."""
+"""Trains each run: its learners in turn, then a snapshot and a checkpoint, and again."""
 
 import contextlib
 import dataclasses
@@ -12,16 +12,24 @@ from pathlib import Path
 from stable_baselines3.common.type_aliases import MaybeCallback
 
 from zoo_bridge._clock import CLOCK
+from zoo_bridge.core.errors import ZooBridgeError
 from zoo_bridge.core.sessions import is_pure
 from zoo_bridge.experiments import RANDOM, Checkpoint, Pools, Run
-from zoo_bridge.experiments.config import run_config, write_config
-from zoo_bridge.experiments.folder import RECORDS, ExperimentFolder, pool_files
+from zoo_bridge.experiments.config import write_run_config
+from zoo_bridge.experiments.folder import (
+    RECORDS,
+    ExperimentFolder,
+    kinds_in,
+    learner_files,
+    pool_files,
+)
+from zoo_bridge.experiments.run import SEEDS_FORMAT, read_run
 from zoo_bridge.policies import RandomPolicy
 from zoo_bridge.pools import LATEST, MANIFEST, Population, is_whole_pool, read_manifest
 from zoo_bridge.storage.files import write_atomically
-from zoo_bridge.training.curves import EVENTS, TABLE, Curves
-from zoo_bridge.training.learner import RunLearner, WholeRunCallback, learner_files, torch_threads
-from zoo_bridge.training.scores import Scorer, snapshot_id
+from zoo_bridge.training.executors import Executor, as_completed
+from zoo_bridge.training.learner import RunLearner, WholeRunCallback, torch_threads
+from zoo_bridge.training.scores import EVENTS, TABLE, Curves, Scorer, snapshot_id
 from zoo_bridge.training.warm_start import WarmStart
 
 _CHECKPOINTS = 20
@@ -57,7 +65,68 @@ class RunPlan:
         return [*models, *(name for pool in pools for name in pool_files(pool)), TABLE, EVENTS]
 
 
-def train_run(plan: RunPlan, progress: Progress) -> bool:
+def train_runs(
+    plans: list[RunPlan],
+    stored: list[Path],
+    overwrite: bool,
+    executor: Executor | None,
+    progress: Progress | None,
+) -> None:
+    """Train the one run or the seeds. `stored` has their folder, and then the seeds' in it."""
+    path, runs = stored[0], [plan.run for plan in plans]
+    is_new = not any(run.history for run in runs)
+    for plan in plans:
+        if not plan.run.history:
+            ExperimentFolder(plan.run.folder, "run").require_free(plan.files, overwrite)
+    if is_new and kinds_in(path):
+        for folder in stored:
+            ExperimentFolder(folder, "run").require_free([], overwrite)
+        # What is there goes only once the new run has shown, elsewhere, that it can be updated.
+        WholeRunCallback(plans[0].callback)  # which checks it, and is not to see this trial
+        trial = dataclasses.replace(plans[0], callback=None)
+        _train_elsewhere((trial, {}), lambda run, steps: not steps)
+        _delete_runs(stored)
+    if runs[0].folder != path:
+        for run in runs:
+            ExperimentFolder(run.folder, "run").commit(run.as_bytes())
+        seeds = ExperimentFolder(path, "seeds")
+        seeds.commit(SEEDS_FORMAT.encode({"seeds": [run.settings.seed for run in runs]}))
+        write_run_config(seeds, runs)
+    try:
+        _train_each(plans, executor, progress or _unwatched)
+    except ZooBridgeError:
+        if is_new and not any(run.steps for run in runs):  # so that it can be put right
+            _delete_runs([path, *(run.folder for run in runs)])
+        raise
+
+
+def _delete_runs(folders: list[Path]) -> None:
+    for folder in folders:
+        ExperimentFolder(folder, "run").begin(None)
+
+
+def _train_each(plans: list[RunPlan], executor: Executor | None, progress: Progress) -> None:
+    pending = list(filter(_needs_work, plans))
+    for run in (plan.run for plan in plans if plan not in pending):
+        write_run_config(folder := ExperimentFolder(run.folder, "run"), [run])
+        folder.commit(run.as_bytes())
+    if executor is None:
+        for plan in pending:
+            if not _train_run(plan, progress):
+                return
+        return
+    # A run's files travel with its task, so that no disk is shared.
+    tasks = ((plan, _read_files(plan)) for plan in pending)
+    for index, files in as_completed(executor, _train_elsewhere, tasks):
+        _write_files(pending[index], files)
+        run = pending[index].run
+        run.history = read_run(run.folder).history
+        write_run_config(ExperimentFolder(run.folder, "run"), [run])
+        if progress(run, run.steps) is False:
+            return
+
+
+def _train_run(plan: RunPlan, progress: Progress) -> bool:
     """Train in the run's folder, which the caller has `held`. False if it was asked to stop.
 
     A `progress` that has `_reads_first_scores = False` may be called before those are there, and
@@ -110,8 +179,9 @@ class _Training:
         run.history[-1:] = [last]
         if not _has_fixed_pools(self._plan):
             for index, pool in enumerate(self._plan.opponents.values()):
-                folder.save_pool(f"against_{index}", pool, overwrite=True)
-        write_config(folder, run_config([run], run.folder))
+                with folder.writing(*pool_files(f"against_{index}")):
+                    pool.save(run.folder / f"against_{index}", overwrite=True)
+        write_run_config(folder, [run])
         folder.delete([EVENTS])
         self._save(models=is_new)
 
@@ -169,15 +239,15 @@ class _Training:
                 self._curves.update()
 
 
-def unwatched(run: Run, steps: int) -> bool:
+def _unwatched(run: Run, steps: int) -> bool:
     """The `progress` of a caller who gives none."""
     return True
 
 
-unwatched._reads_first_scores = False  # type: ignore[attr-defined]
+_unwatched._reads_first_scores = False  # type: ignore[attr-defined]
 
 
-def needs_work(plan: RunPlan) -> bool:
+def _needs_work(plan: RunPlan) -> bool:
     """Whether the run lacks steps, final scores, or a file that resuming it brings back."""
     run = plan.run
     if not run.history or run.steps < run.target or not _has_final_scores(run):
@@ -191,32 +261,26 @@ def needs_work(plan: RunPlan) -> bool:
     )
 
 
-def try_out(plan: RunPlan) -> None:
-    """Raise whatever would keep a new run from its first update. Its folder is not touched."""
-    WholeRunCallback(plan.callback)  # which checks it, and is not to see this trial
-    train_elsewhere((dataclasses.replace(plan, callback=None), {}), lambda run, steps: not steps)
-
-
-def train_elsewhere(task: tuple[RunPlan, Files], progress: Progress = unwatched) -> Files:
+def _train_elsewhere(task: tuple[RunPlan, Files], progress: Progress = _unwatched) -> Files:
     """Train a run from a copy of its files, and give its files as they are then."""
     plan, files = task
     with tempfile.TemporaryDirectory() as name:
         run = dataclasses.replace(plan.run, folder=Path(name), history=list(plan.run.history))
         plan = dataclasses.replace(plan, run=run)
         if files:
-            write_files(plan, files)
-        train_run(plan, progress)
-        return read_files(plan)
+            _write_files(plan, files)
+        _train_run(plan, progress)
+        return _read_files(plan)
 
 
-def read_files(plan: RunPlan) -> Files:
+def _read_files(plan: RunPlan) -> Files:
     """What a run that has begun needs to go on."""
     folder = ExperimentFolder(plan.run.folder, "run")
     names = folder.present([*plan.files, RECORDS["run"]]) if plan.run.history else []
     return {name: (plan.run.folder / name).read_bytes() for name in names if ".lock" not in name}
 
 
-def write_files(plan: RunPlan, files: Files) -> None:
+def _write_files(plan: RunPlan, files: Files) -> None:
     """In the order of a checkpoint: each file before the one that lists it."""
     folder = ExperimentFolder(plan.run.folder, "run")
     names = sorted(files.keys() - {RECORDS["run"]}, key=lambda name: name.endswith(MANIFEST))

@@ -7,19 +7,26 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from stable_baselines3.common.type_aliases import MaybeCallback
+
+from zoo_bridge.core import Env
 from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, StorageError
-from zoo_bridge.experiments import RANDOM, Lineup, Pools, Run, open_source, read_runs
-from zoo_bridge.experiments.folder import already_there, kinds_in
+from zoo_bridge.experiments import RANDOM, Lineup, Pools, Run, open_source
 from zoo_bridge.experiments.lineup import takes
-from zoo_bridge.experiments.seeds import CHANGEABLE, new_seed, seed_folder
-from zoo_bridge.experiments.settings import PolicyArguments, Settings, first_difference
+from zoo_bridge.experiments.run import CHANGEABLE, new_seed, read_runs
+from zoo_bridge.experiments.settings import (
+    PolicyArguments,
+    Settings,
+    first_difference,
+    other_settings,
+)
 from zoo_bridge.experiments.sources import label_of, split_source, wrapped_for
 from zoo_bridge.policies import RandomPolicy
-from zoo_bridge.pools import LATEST, GameRecipe
+from zoo_bridge.pools import GameRecipe
 from zoo_bridge.pools.teams import checked_teams, side_index
 from zoo_bridge.training.defaults import default_settings
 from zoo_bridge.training.games import learnable_recipes, require_fit, sides_alike, teams_in_training
-from zoo_bridge.training.learner import learner_files, require_room
+from zoo_bridge.training.learner import require_room
 from zoo_bridge.training.loop import RunPlan, last_step
 from zoo_bridge.training.warm_start import WarmStart
 
@@ -41,20 +48,11 @@ class Request:
     seeds: int | None
     other_game: bool
     resume: bool
-    overwrite: bool
 
 
-def plan_runs(request: Request) -> list[RunPlan]:
+def plan_runs(request: Request, callback: MaybeCallback) -> list[RunPlan]:
     """A plan for the one run, or for each seed: those in the folder, and those asked for."""
-    if request.overwrite:
-        stored = []
-    elif request.resume:
-        stored = read_runs(request.folder, lost_too=True)
-    elif kinds_in(request.folder) and any(run.history for run in read_runs(request.folder, True)):
-        raise already_there(request.folder)
-    else:
-        stored = []
-    if stored:
+    if stored := read_runs(request.folder, lost_too=True) if request.resume else []:
         runs = _resumed_runs(request, stored)
         opponents = _stored_opponents(request, runs)
         waiting = runs[0].settings.init is not None and not all(run.history for run in runs)
@@ -64,7 +62,13 @@ def plan_runs(request: Request) -> list[RunPlan]:
         runs = _with_new_seeds(request, first, [])
     require_fit(runs[0].game, runs[0].settings)
     require_room(runs[0].game, runs[0].settings)
-    return [RunPlan(run, opponents, _warm_starts(init, run)) for run in runs]
+    plans = [RunPlan(run, opponents, [], callback) for run in runs]
+    for plan in plans:
+        if init is not None and not plan.run.history:
+            for side in plan.run.sides:
+                plan.starts.append(WarmStart.of(init, side, plan.run.settings.seed))
+                plan.starts[-1].require_fit(plan.run, side)
+    return plans
 
 
 def _open(name: str, source: object) -> Lineup:
@@ -96,14 +100,11 @@ def _new_run(request: Request) -> tuple[Run, Lineup | None, Pools]:
         if len(recipe.env.agents) < 2:
             raise IncompatibleError(f"{recipe.id} has one agent, so a pool has no seat in it.")
         notes = list(against.on(recipe, request.other_game).notes)
-    followed = {} if init is None else _network_of(init, given.get("side"), given.get("seed", 0))
+    recipe = wrapped_for(recipe, list(sources.values()))
+    followed = {} if init is None else _settings_of_source(init, given, recipe.env)
     network = followed.get("network", given.get("network"))
     recipe = _choose_recipe(recipe, network, list(sources.values()))
     game = recipe.env
-    if init is not None and len(game.teams) > 1 and init.sides.keys() == game.teams.keys():
-        followed["shared"] = False
-    if init is not None and init.runs and game.state_space is not None:
-        followed["critic"] = init.runs[0].settings.critic
     settings = default_settings(game, network).changed(followed).changed(given)
     if settings.shared and not sides_alike(game):
         raise IncompatibleError(
@@ -114,6 +115,19 @@ def _new_run(request: Request) -> tuple[Run, Lineup | None, Pools]:
         settings, opponents = _fixed_pools(settings, recipe, against)
     digests = {name: source.digest() for name, source in sources.items()}
     return Run(request.folder, recipe, settings, [], notes, digests), init, opponents
+
+
+def _settings_of_source(init: Lineup, given: Mapping[str, Any], game: Env) -> dict[str, Any]:
+    """The settings that build the networks of `init`."""
+    settings = WarmStart.of(init, given.get("side"), given.get("seed", 0)).settings
+    if len(game.teams) > 1 and init.sides.keys() == game.teams.keys():
+        settings["shared"] = False
+    if init.runs:  # which also know their critic
+        own = init.runs[0].settings
+        settings["ppo"] |= {k: v for k, v in own.ppo.items() if k in PolicyArguments.model_fields}
+        if game.state_space is not None:
+            settings["critic"] = own.critic
+    return settings
 
 
 def _require_outside(source: object, folder: Path) -> None:
@@ -130,7 +144,7 @@ def _require_outside(source: object, folder: Path) -> None:
 
 def _choose_recipe(recipe: GameRecipe, network: str | None, sources: list[Lineup]) -> GameRecipe:
     """The game in the form that the stored policies know, or else in the default one."""
-    forms = learnable_recipes(wrapped_for(recipe, sources), network)
+    forms = learnable_recipes(recipe, network)
     policies = [one for source in sources for one in source.policies]
     policies = [one for one in policies if not isinstance(one, RandomPolicy)]
     for form in forms if policies else ():
@@ -166,7 +180,7 @@ def _resumed_runs(request: Request, stored: list[Run]) -> list[Run]:
     if request.seeds is not None and first.folder == request.folder:
         raise IncompatibleError(
             f"{request.folder} holds a single run. To add seeds to it, move it to "
-            f"{seed_folder(Path('FOLDER'), first.settings.seed)}, and resume that FOLDER."
+            f"FOLDER/seed_{first.settings.seed}, and resume that FOLDER."
         )
     if request.seeds is not None:
         given.pop("seed", None)
@@ -174,12 +188,11 @@ def _resumed_runs(request: Request, stored: list[Run]) -> list[Run]:
     # A resume that was stopped may have reached only some of the seeds.
     longest = max(stored, key=lambda run: run.target).settings
     counts = {name: given.pop(name, getattr(longest, name)) for name in CHANGEABLE}
-    given |= {name: label_of(one) for name, one in request.sources.items() if not _has(first, name)}
+    for name, source in request.sources.items():
+        if getattr(first.settings, name) is None:  # else it may only have moved
+            given[name] = label_of(source)
     if difference := first_difference(first.settings.flat, first.settings.changed(given).flat):
-        raise IncompatibleError(
-            f"The run in {first.folder} has {difference}. Resume it with its own settings, or use "
-            "another folder."
-        )
+        raise other_settings(f"The run in {first.folder}", difference)
     runs = [
         dataclasses.replace(
             run, recipe=recipe, settings=run.settings.changed(counts), notes=[*run.notes, *notes]
@@ -198,10 +211,6 @@ def _resumed_runs(request: Request, stored: list[Run]) -> list[Run]:
             f"long. Give at least that many steps, not {furthest.target:,}."
         )
     return runs
-
-
-def _has(run: Run, source: str) -> bool:
-    return getattr(run.settings, source) is not None
 
 
 def _same_game(request: Request, run: Run) -> tuple[GameRecipe, list[str]]:
@@ -231,7 +240,7 @@ def _with_new_seeds(request: Request, first: Run, runs: list[Run]) -> list[Run]:
 
 def _stored_opponents(request: Request, runs: list[Run]) -> Pools:
     """The runs' own copy, so that the source may have changed or gone."""
-    if not _has(runs[0], "against"):
+    if runs[0].settings.against is None:
         return {}
     for run in (run for run in runs if run.history):
         try:
@@ -265,57 +274,3 @@ def _open_again(request: Request, name: str, runs: list[Run]) -> Lineup:
         run.settings = run.settings.changed({name: label_of(source)})
         run.digests = {**run.digests, name: lineup.digest()}
     return lineup
-
-
-def _warm_start(source: Lineup, side: str | None, seed: int) -> WarmStart:
-    """From the side's likeliest network, and of equally likely ones the newest."""
-    index = list(source.sides).index(side) if side in source.sides else 0
-    members = list(source.sides.values())[index]
-    runs = [run for run in source.runs if run.history]
-    if source.kind == "seeds":
-        runs = [run for run in runs if any(id.split("/")[0] == run.folder.name for id in members)]
-        runs = [next((run for run in runs if run.settings.seed == seed), runs[seed % len(runs)])]
-        members = {id: members[id] for id in members if id.split("/")[0] == runs[0].folder.name}
-    ranked = sorted(members.values(), key=lambda member: member.weight)[::-1]
-    policies = [member.policy for member in ranked]
-    if runs and source.chosen in (None, LATEST, runs[0].folder.name):
-        model, statistics = (runs[0].folder / name for name in learner_files(index))
-        return WarmStart.of(source.label, policies, model, statistics)
-    model_file = split_source(source.label)[0] if source.kind == "model" else None
-    return WarmStart.of(source.label, policies, model_file)
-
-
-def _settings_of(start: WarmStart) -> dict[str, Any]:
-    """The settings that build its actor."""
-    settings = start.settings
-    settings["ppo"] |= settings.pop("policy_kwargs")
-    return settings
-
-
-def _network_of(source: Lineup, side: str | None, seed: int) -> dict[str, Any]:
-    """The settings that build the source's networks."""
-    settings = _settings_of(_warm_start(source, side, seed))
-    if source.runs:  # which also know their critic's layers
-        ppo = source.runs[0].settings.ppo
-        settings["ppo"] |= {name: ppo[name] for name in PolicyArguments.model_fields if name in ppo}
-    return settings
-
-
-def _warm_starts(source: Lineup | None, run: Run) -> list[WarmStart]:
-    """For each learner of a run that has not begun."""
-    if run.history or source is None:
-        return []
-    starts, teams = [], teams_in_training(run.game, run.settings)
-    for side in run.sides:
-        starts.append(start := _warm_start(source, side, run.settings.seed))
-        start.require_fit(run.game, (run.game.agents if side is None else teams[side])[0])
-        found = run.settings.flat
-        if isinstance(found["ppo.net_arch"], dict):
-            found["ppo.net_arch"] = found["ppo.net_arch"]["pi"]
-        needed = run.settings.changed(_settings_of(start)).flat
-        if difference := first_difference(needed, found):
-            raise IncompatibleError(
-                f"{start.label} has {difference}, and a run takes its one network from the source. "
-                "Leave that setting out, or start from another source."
-            )
-    return starts

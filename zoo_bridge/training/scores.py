@@ -1,6 +1,8 @@
-"""Scores a run's checkpoints, and in self-play rates them on a scale that has random play at 0."""
+"""Scores and rates a run's checkpoints, and writes them as learning curves."""
 
 import functools
+import io
+import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -9,8 +11,8 @@ import numpy as np
 
 from zoo_bridge.core.seeds import derived_seed
 from zoo_bridge.experiments import RANDOM, Checkpoint, Pools, Run, Score
-from zoo_bridge.experiments.lineup import opponents_of
-from zoo_bridge.experiments.scoring import bounded, evaluate_to_end
+from zoo_bridge.experiments.folder import ExperimentFolder
+from zoo_bridge.experiments.lineup import bounded, evaluate_to_end, opponents_of
 from zoo_bridge.policies import Policy, RandomPolicy
 from zoo_bridge.pools import LATEST, Population
 from zoo_bridge.pools.matchmaking.results import performance_rating
@@ -18,9 +20,12 @@ from zoo_bridge.pools.teams import first_shapes
 from zoo_bridge.selfplay import Evaluation
 from zoo_bridge.selfplay.matches import Matches, play_matches
 from zoo_bridge.selfplay.outcome import win_flag
+from zoo_bridge.storage.files import reporting, write_atomically
+from zoo_bridge.storage.tables import csv_bytes, printable
 from zoo_bridge.training.games import teams_in_training
 from zoo_bridge.training.reward_structure import constant_sum, has_winners
 
+TABLE, EVENTS = "curves/progress.csv", "curves/events.out.tfevents.*"
 _CURVE_EPISODES = 64
 _LARGE_EVALUATION = 4096  # episodes, beyond which a program for larger batches pays
 _RANDOM_EPISODES = 128
@@ -47,7 +52,6 @@ class Scorer:
     def __init__(self, run: Run, pools: _Policies, opponents: Pools) -> None:
         self._run, self._pools, self._opponents = run, pools, opponents
         self._teams = teams_in_training(run.game, run.settings)
-        self._self_play = not opponents and len(self._teams) > 1
         self._curve = min(run.episodes, _CURVE_EPISODES)
         # All games of a run are played in batches of one size, so that they compile once.
         self._batch_size = self._curve if run.episodes <= _LARGE_EVALUATION else None
@@ -62,7 +66,7 @@ class Scorer:
         seed = derived_seed(run.settings.seed, "scores", checkpoint.steps)
         scores, full_scores = [], []
         for side in self._pools:
-            if self._self_play:
+            if self._run.is_self_play:
                 played, rating = self._against_random_play(side, episodes, seed, checkpoint.steps)
             else:
                 played, rating = self._evaluation(side, episodes, seed), None
@@ -160,7 +164,7 @@ class Scorer:
     @functools.cached_property
     def _has_winners(self) -> bool:
         game = self._run.game
-        if not self._self_play:
+        if not self._run.is_self_play:
             return has_winners(game)
         flag = win_flag(game, first_shapes(game)[1])
         return flag is not None or constant_sum(self._random_play.returns)
@@ -180,3 +184,62 @@ class Scorer:
             max_steps=2**31 - 1,
             batch_size=self._batch_size,
         )
+
+
+class Curves:
+    """Writes a row for each checkpoint of a run, as CSV and for TensorBoard.
+
+    The files are written anew from `run.json` whenever a run goes on, since after a crash they
+    may not agree with its last checkpoint.
+    """
+
+    def __init__(self, run: Run, folder: ExperimentFolder) -> None:
+        self._run, self._folder, self._written = run, folder, 0
+        self._events = run.folder / EVENTS.replace("*", f"{time.time():.6f}")
+
+    def update(self) -> None:
+        """Bring the files up to date. The caller is `writing` them."""
+        rows = [_row(checkpoint, self._run.sides) for checkpoint in self._run.history]
+        names = list(dict.fromkeys(name for row in rows for name in row))
+        self._folder.set_aside(TABLE)
+        table = csv_bytes(names, ([row.get(name) for name in names] for row in rows))
+        write_atomically(self._run.folder / TABLE, table)
+        if events := _events(rows[self._written :]):
+            # TensorBoard keeps the file open, so it is appended to and not replaced.
+            with reporting(self._run.folder), self._events.open("ab") as file:
+                file.write(events)
+        self._written = len(rows)
+
+
+def _row(checkpoint: Checkpoint, sides: list[str | None]) -> dict[str, float]:
+    """Under SB3's own names, where it has them. With several learners, each ends in its side."""
+    row = {"time/game_steps": checkpoint.steps, "time/time_elapsed": checkpoint.seconds}
+    for index, side in enumerate(sides):
+        values = {"rollout/ep_rew_mean": checkpoint.returns[index]}
+        if checkpoint.logs:
+            values.update(checkpoint.logs[index])
+        if checkpoint.scores:
+            score = checkpoint.scores[index]
+            values |= {"eval/mean_reward": score.mean_return, "eval/episodes": score.episodes}
+            for name in ("win_rate", "draw_rate", "loss_rate", "rating"):
+                values[f"eval/{name}"] = getattr(score, name)
+            values |= {f"game/{name}": mean for name, mean in score.metrics.items()}
+        end = f"/{side}" if len(sides) > 1 else ""
+        row |= {name + end: value for name, value in values.items() if value is not None}
+    return row
+
+
+def _events(rows: list[dict[str, float]]) -> bytes:
+    """The rows in TensorBoard's format, or nothing if that is not installed."""
+    try:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+    except ImportError:
+        return b""
+    writer = RecordWriter(file := io.BytesIO())
+    for row in rows:
+        event = Event(wall_time=time.time(), step=row["time/game_steps"])
+        for name, value in row.items():
+            event.summary.value.add(tag=printable(name), simple_value=value)
+        writer.write(event.SerializeToString())
+    return file.getvalue()

@@ -1,26 +1,20 @@
 """`train`: one run or several seeds, in this process or through an executor."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
-from zoo_bridge.core.errors import ZooBridgeError, import_extra, whole_number
+from zoo_bridge.core.errors import import_extra, whole_number
 from zoo_bridge.experiments import Run
-from zoo_bridge.experiments.config import run_config, write_config
-from zoo_bridge.experiments.folder import ExperimentFolder, held, kinds_in, require_kind
-from zoo_bridge.experiments.run import read_run
-from zoo_bridge.experiments.seeds import own_seed_folders, seeds_bytes
+from zoo_bridge.experiments.folder import held, require_writable
+from zoo_bridge.experiments.run import own_seed_folders, read_runs
 from zoo_bridge.experiments.settings import MAX_SEEDS, Settings
 from zoo_bridge.pools import Folder
 from zoo_bridge.storage.files import as_folder, require_no_link
-from zoo_bridge.training.executors import Executor, as_completed
+from zoo_bridge.training.executors import Executor
 
 if TYPE_CHECKING:
     from stable_baselines3.common.type_aliases import MaybeCallback
-
-    from zoo_bridge.training.loop import RunPlan
 
 Progress = Callable[[Run, int], bool | None]
 
@@ -110,7 +104,7 @@ def train(  # type: ignore[misc]
             `model` is the learner whose turn it is. False from `_on_step` stops as `progress` does.
 
     Returns:
-        The run as it was last saved. With `seeds`, a list of all that have begun.
+        The run as it was last saved. With `seeds`, a list of them all, as from `load_runs`.
 
     Raises:
         InvalidArgumentError: A value is out of range, or needs more memory than there is.
@@ -131,88 +125,22 @@ def train(  # type: ignore[misc]
     given, path = Settings.of(chosen).given, as_folder(folder)
     seeds = None if seeds is None else whole_number("seeds", seeds, maximum=MAX_SEEDS)
     import_extra("sb3_contrib", "sb3", "Training")
+    from zoo_bridge.training.loop import train_runs
     from zoo_bridge.training.plan import Request, plan_runs
 
-    request = Request(
-        env_id, options or {}, path, given, sources, seeds, other_game, resume, overwrite
-    )
+    def begun() -> bool:
+        return any(run.history for run in read_runs(path, lost_too=True))
+
+    request = Request(env_id, options or {}, path, given, sources, seeds, other_game, resume)
     with contextlib.ExitStack() as locks:
         stored = [path, *own_seed_folders(path)]
         for one in stored:
             locks.enter_context(held(one))
-        require_kind(path, ("run", "seeds"), resume, overwrite)
-        plans = [dataclasses.replace(plan, callback=callback) for plan in plan_runs(request)]
-        runs = [plan.run for plan in plans]
-        for run in runs:
+        require_writable(path, ("run", "seeds"), resume, overwrite, begun)
+        plans = plan_runs(request, callback)
+        for run in (runs := [plan.run for plan in plans]):
             if run.folder not in stored:
                 require_no_link(run.folder)
                 locks.enter_context(held(run.folder))
-        is_new = not any(run.history for run in runs)
-        _prepare_folders(plans, stored, replace=is_new, overwrite=overwrite)
-        try:
-            _train(plans, executor, progress)
-        except ZooBridgeError:
-            if is_new and not any(run.steps for run in runs):  # so that it can be put right
-                _delete_runs([path, *(run.folder for run in runs)])
-            raise
-    return runs[0] if seeds is None else [run for run in runs if run.history]
-
-
-def _prepare_folders(
-    plans: list["RunPlan"], stored: list[Path], replace: bool, overwrite: bool
-) -> None:
-    """Make way for the runs that have not begun, and record the seeds that are to come.
-
-    Args:
-        plans: Of all runs in the folder.
-        stored: That folder, and the seeds' folders that are in it.
-        replace: Whether what those hold is to go.
-        overwrite: Whether the user has asked for that.
-    """
-    from zoo_bridge.training.loop import try_out
-
-    path, runs = stored[0], [plan.run for plan in plans]
-    for plan in plans:
-        if not plan.run.history:
-            ExperimentFolder(plan.run.folder, "run").require_free(plan.files, overwrite)
-    if replace and kinds_in(path):
-        for folder in stored:
-            ExperimentFolder(folder, "run").require_free([], overwrite)
-        try_out(plans[0])
-        _delete_runs(stored)
-    if runs[0].folder != path:
-        for run in runs:
-            ExperimentFolder(run.folder, "run").commit(run.as_bytes())
-        seeds = ExperimentFolder(path, "seeds")
-        seeds.commit(seeds_bytes(runs))
-        write_config(seeds, run_config(runs, path))
-
-
-def _delete_runs(folders: list[Path]) -> None:
-    for folder in folders:
-        ExperimentFolder(folder, "run").begin(None)
-
-
-def _train(plans: list["RunPlan"], executor: Executor | None, progress: Progress | None) -> None:
-    from zoo_bridge.training import loop
-
-    progress = progress or loop.unwatched
-    pending = list(filter(loop.needs_work, plans))
-    for run in (plan.run for plan in plans if plan not in pending):
-        folder = ExperimentFolder(run.folder, "run")
-        write_config(folder, run_config([run], run.folder))
-        folder.commit(run.as_bytes())
-    if executor is None:
-        for plan in pending:
-            if not loop.train_run(plan, progress):
-                return
-        return
-    # A run's files travel with its task, so that no disk is shared.
-    tasks = ((plan, loop.read_files(plan)) for plan in pending)
-    for index, files in as_completed(executor, loop.train_elsewhere, tasks):
-        loop.write_files(pending[index], files)
-        run = pending[index].run
-        run.history = read_run(run.folder).history
-        write_config(ExperimentFolder(run.folder, "run"), run_config([run], run.folder))
-        if progress(run, run.steps) is False:
-            return
+        train_runs(plans, stored, overwrite, executor, progress)
+    return runs[0] if seeds is None else runs

@@ -2,8 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any, Self
 
 import jax
@@ -12,9 +11,12 @@ import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
-from zoo_bridge.core import Env
 from zoo_bridge.core.errors import IncompatibleError, UnsupportedError
 from zoo_bridge.core.node import PyTree
+from zoo_bridge.experiments import Lineup, Run
+from zoo_bridge.experiments.folder import learner_files
+from zoo_bridge.experiments.settings import first_difference
+from zoo_bridge.experiments.sources import split_source
 from zoo_bridge.policies import NormalizedPolicy, Policy
 from zoo_bridge.policies.inputs import Inputs
 from zoo_bridge.policies.sb3.architecture import ACTIVATIONS
@@ -23,6 +25,8 @@ from zoo_bridge.policies.sb3.graph import Graph, UntranslatableError
 from zoo_bridge.policies.sb3.grid_cnn import GridCNN
 from zoo_bridge.policies.sb3.network import SB3Policy
 from zoo_bridge.policies.sb3.translation import require_same_actor
+from zoo_bridge.pools import LATEST
+from zoo_bridge.training.games import teams_in_training
 from zoo_bridge.wrappers import load_statistics
 from zoo_bridge.wrappers.records import wrappers_in_play
 
@@ -49,33 +53,38 @@ class WarmStart:
     statistics: dict[str, PyTree]
 
     @classmethod
-    def of(
-        cls,
-        label: str,
-        policies: Sequence[Policy],
-        model_file: Path | str | None = None,
-        statistics_file: Path | None = None,
-    ) -> Self:
-        """From the first network among `policies`, and from its files if it has any.
+    def of(cls, source: Lineup, side: str | None, seed: int) -> Self:
+        """From the side's likeliest network, and of equally likely ones the newest.
+
+        Of seeds, that is the run with this seed, or else `runs[seed % len(runs)]`.
 
         Raises:
-            UnsupportedError: None of them is a network from SB3.
+            UnsupportedError: The source has no network from SB3.
         """
-        policy = next((one for one in policies if isinstance(_unwrapped(one), SB3Policy)), None)
-        if policy is None:
+        index = list(source.sides).index(side) if side in source.sides else 0
+        members, run = list(source.sides.values())[index], next(iter(source.runs), None)
+        if source.kind == "seeds":
+            owners = {id: id.partition("/")[0] for id in members}
+            runs = [run for run in source.runs if run.folder.name in owners.values()]
+            run = next((run for run in runs if run.settings.seed == seed), runs[seed % len(runs)])
+            members = {id: members[id] for id in members if owners[id] == run.folder.name}
+        ranked = sorted(members.values(), key=lambda member: member.weight)[::-1]
+        networks = (one.policy for one in ranked if isinstance(_unwrapped(one.policy), SB3Policy))
+        if (policy := next(networks, None)) is None:
             raise UnsupportedError(
-                f"{label} has no SB3 network to start from. To play against it instead, "
+                f"{source.label} has no SB3 network to start from. To play against it instead, "
                 "give it as `against`."
             )
-        statistics = _statistics(policy, label)
-        archive = None if model_file is None else open_archive(model_file)
-        if archive and archive.inputs:
-            statistics |= archive.inputs.record.statistics
-        if statistics_file is not None:
-            statistics = load_statistics(statistics_file)
+        statistics, archive = _statistics(policy, source.label), None
+        if run is not None and source.chosen in (None, LATEST, run.folder.name):
+            model_file, statistics_file = (run.folder / name for name in learner_files(index))
+            archive, statistics = open_archive(model_file), load_statistics(statistics_file)
+        elif source.kind == "model":
+            archive = open_archive(split_source(source.label)[0])
+            statistics |= archive.inputs.record.statistics if archive.inputs else {}
         tensors = archive.tensors if archive else {}
         critic = {name: one for name, one in tensors.items() if not belongs_to_actor(name)}
-        return cls(label, policy, critic, statistics)
+        return cls(source.label, policy, critic, statistics)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -89,15 +98,16 @@ class WarmStart:
         if is_grid := "linear.bias" in extractor:
             options["features_extractor_kwargs"] = GridCNN.sizes_in(extractor)
         return {
-            "ppo": {"net_arch": layer_widths(weights, _HIDDEN_LAYERS)},
+            "ppo": {"net_arch": layer_widths(weights, _HIDDEN_LAYERS), **options},
             "memory": "lstm" if architecture.memory else "none",
             "network": "cnn" if is_grid else "mlp",
             "normalize": "observation" in self.statistics,
-            "policy_kwargs": options,
         }
 
-    def require_fit(self, game: Env, agent: str) -> None:
-        """Refuse other spaces or wrappers than the source's."""
+    def require_fit(self, run: Run, side: str | None) -> None:
+        """Refuse other spaces, wrappers or networks than the source's, for that side's learner."""
+        game = run.game
+        agent = (game.agents if side is None else teams_in_training(game, run.settings)[side])[0]
         spaces = game.observation_space(agent), game.action_space(agent)
         interface = _unwrapped(self.policy).architecture.interface
         try:
@@ -110,6 +120,14 @@ class WarmStart:
             ) from error
         self.policy.trained_on.require_scale(spaces[0])
         self.policy.trained_on.require_wrappers(wrappers_in_play(game), self.label, game.name, "")
+        found = run.settings.flat
+        if isinstance(found["ppo.net_arch"], dict):
+            found["ppo.net_arch"] = found["ppo.net_arch"]["pi"]
+        if difference := first_difference(run.settings.changed(self.settings).flat, found):
+            raise IncompatibleError(
+                f"{self.label} has {difference}, and a run takes its one network from the source. "
+                "Leave that setting out, or start from another source."
+            )
 
     def load_into(self, model: BaseAlgorithm, venv: VecEnv) -> None:
         """Give a model with these `settings` the weights, and the critic's if it has their shapes.

@@ -1,1 +1,0 @@
-"""Exact values for games that can be enumerated, in sequence form."""
