@@ -15,7 +15,7 @@ from torch import nn
 from tests.fused.test_against_sb3 import PLAIN_GAME, slots
 from tests.fused.twins import SETTINGS, SMALL, assert_close, assert_learns_as_sb3
 from tests.wrappers.games import PUSH
-from zoo_bridge.fused import FusedPPO, FusedRecurrentPPO, training
+from zoo_bridge.fused import FusedPPO
 
 pytestmark = pytest.mark.filterwarnings("error:Fused", "ignore:Fused.*IndexError")
 
@@ -194,25 +194,6 @@ def centred_on_the_batch(net, seen):
     return net.first(seen - 1e-3 * seen.mean(0))
 
 
-@pytest.mark.parametrize(
-    ("fused", "policy", "options", "shares"),
-    [
-        (FusedPPO, "MlpPolicy", {"batch_size": 20, "target_kl": 1e-3}, 4),
-        (
-            FusedRecurrentPPO,
-            "MlpLstmPolicy",
-            {"policy_kwargs": {**SMALL, "lstm_hidden_size": 4}},
-            2,
-        ),
-        (FusedPPO, "MlpPolicy", {"policy_kwargs": applying(centred_on_the_batch)}, 1),
-    ],
-    ids=["with a short minibatch", "recurrent", "with rows that affect each other"],
-)
-@pytest.mark.filterwarnings("ignore:You have specified a mini-batch")
-def test_four_cores_learn_what_sb3_does(fused, policy, options, shares, monkeypatch):
-    monkeypatch.setattr(training, "_usable_cores", lambda: 4)
-    monkeypatch.setattr(training, "_LEAST_SHARE", 1)
-    monkeypatch.setattr(training, "_LEAST_ROWS", 1)
-    ours, _ = assert_learns_as_sb3(fused, policy, PLAIN_GAME, **options)
-    passed = [key[0] for key, verdict in ours._verdicts.items() if isinstance(verdict, frozenset)]
-    assert [update.shares for update in passed] == [shares]
+def test_a_network_whose_rows_affect_each_other_learns_as_in_sb3():
+    options = {"policy_kwargs": applying(centred_on_the_batch)}
+    assert_learns_as_sb3(FusedPPO, "MlpPolicy", PLAIN_GAME, **options)

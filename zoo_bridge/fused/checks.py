@@ -73,13 +73,11 @@ def check_rollout(policy: Any, history: Transition, starts: np.ndarray) -> None:
 class TorchUpdate:
     """SB3's own `train` on one minibatch, with a copy of the model, up to the optimizer's step.
 
-    With `by_rows`, it also refuses a network whose rows affect each other.
-
     Attributes:
         gradients: Clipped, of each parameter that got one.
     """
 
-    def __init__(self, model: Any, train: Callable[[Any], None], work: Work, by_rows: bool) -> None:
+    def __init__(self, model: Any, train: Callable[[Any], None], work: Work) -> None:
         samples, global_states, minibatches, coefficients, *_ = work
         rows, real, sequences = minibatch = jax.tree.map(lambda x: x[work.only], minibatches)
         extras: dict[str, Any] = {}
@@ -96,7 +94,7 @@ class TorchUpdate:
             states = _global_states(global_states, rows, len(samples.values) // len(global_states))
         with explaining_failures():
             self._policy = policy = copy_modules(model.policy, "cpu", with_optimizer=True)
-            twin = _for_one_step(model, policy, coefficients, data, by_rows)
+            twin = _for_one_step(model, policy, coefficients, data)
             with supplying(policy, batch.action_masks if extras else None, states), _NoChance():
                 train(twin)
         self._logged = twin.logger.name_to_value
@@ -151,18 +149,13 @@ def _require_same_gradients(ours: Mapping[str, np.ndarray], theirs: Mapping[str,
             raise UntranslatableError(f"{name} has a gradient only in torch")
 
 
-def _for_one_step(
-    model: Any, policy: Any, coefficients: Coefficients, data: object, by_rows: bool
-) -> Any:
+def _for_one_step(model: Any, policy: Any, coefficients: Coefficients, data: object) -> Any:
     """A model whose `train` evaluates this one minibatch, and leaves the gradient unused."""
     twin, evaluate = copy.copy(model), policy.evaluate_actions
 
     def evaluate_actions(*args: Any, **kwargs: Any) -> Sequence[Tensor | None]:
         results = evaluate(*args, **kwargs)
         _require_torchs_backward([one.grad_fn for one in results if one is not None])
-        if by_rows:
-            seen, *rest = args
-            _require_independent_rows(results, lambda other: evaluate(other, *rest, **kwargs), seen)
         return results
 
     policy.evaluate_actions, policy.optimizer.step = evaluate_actions, lambda: None
@@ -178,18 +171,6 @@ def _for_one_step(
         _logger=Logger(None, []),
     )
     return twin
-
-
-def _require_independent_rows(
-    results: Sequence[Tensor | None], evaluate: Callable[[PyTree], Any], observations: PyTree
-) -> None:
-    """With other observations in the second half, the first must give the very same numbers."""
-    half = len(jax.tree.leaves(observations)[0]) // 2
-    with torch.no_grad():
-        changed = evaluate(jax.tree.map(lambda x: torch.cat([x[:half], x[:-half]]), observations))
-    for one, other in zip(results, changed, strict=True):
-        if one is not None and not torch.equal(one[:half], other[:half]):
-            raise UntranslatableError("the rows of a batch affect each other")
 
 
 def _require_torchs_backward(nodes: list[Any]) -> None:

@@ -115,14 +115,11 @@ class Adam(Node):
         """Those of the last step, clipped."""
         return {name: one for g in self.groups for name, one in g.parts(g.gradient).items()}
 
-    def flattened(self, gradient: Mapping[str, Array]) -> list[Array]:
-        """A vector for each group."""
-        return [
+    def step(self, gradient: Mapping[str, Array], max_norm: Array) -> tuple[Self, Array]:
+        """A step along the gradient, clipped as torch clips it, and its norm before that."""
+        flat = [
             jnp.concatenate([gradient[name].ravel() for name, _ in g.shapes]) for g in self.groups
         ]
-
-    def step(self, flat: list[Array], max_norm: Array) -> tuple[Self, Array]:
-        """A step along the gradient, clipped as torch clips it, and its norm before that."""
         norm = jnp.sqrt(sum(jnp.square(part).sum() for part in flat))
         scale = jnp.minimum(max_norm / (norm + 1e-6), 1)
         groups = [group.step(scale * part) for group, part in zip(self.groups, flat, strict=True)]

@@ -2,9 +2,8 @@
 
 import functools
 import math
-import os
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -32,21 +31,9 @@ from zoo_bridge.fused.update import (
 )
 from zoo_bridge.policies.sb3.graph import UntranslatableError
 from zoo_bridge.runner.placement import Placement
-from zoo_bridge.tuning.options import tuning_wanted
 
 _SMALL_MINIBATCH = 2**27  # rows times weights, up to which one thread is fastest
-_LEAST_ROWS = 512  # in a share, since each also pays for a pass over all weights
-# Threads start one after another, so it takes n squared times this to gain from n of them.
-_LEAST_SHARE = 2**21
 _CHECKED_SEQUENCES = 4
-
-
-class Way(NamedTuple):
-    """How an update runs, as `Update` takes it."""
-
-    placement: Placement
-    shares: int
-    small: bool
 
 
 class DivergedError(ZooBridgeError, FloatingPointError):
@@ -78,13 +65,7 @@ def _update(
     states, given = _as_rows(model._extras.global_states), jax.tree.map(np.float32, coefficients)
     work = Work(_samples(model), states, minibatches, given)
     model._update_learning_rate(optimizer)
-    for way in _ways(model, placement, minibatches):
-        try:
-            run, network, tensors = _checked(model, torch_train, work, per_epoch, way)
-            break
-        except UntranslatableError:
-            if way.shares == 1:
-                raise
+    run, network, tensors = _checked(model, torch_train, work, per_epoch, placement)
     if network.graph.is_random:
         work = work._replace(seed=np.uint32(torch.randint(2**32, ())))
     progress = run(work)
@@ -107,43 +88,25 @@ def _update(
     _log(model, losses, coefficients, last_epoch=slice((epochs - 1) * per_epoch, None))
 
 
-def _ways(model: Any, placement: Placement, minibatches: Minibatch) -> list[Way]:
-    """The fastest first. The last suits every network."""
-    rows, sequences = minibatches.rows.shape[1], minibatches.sequences
-    products = rows * sum(one.numel() for one in model.policy.parameters() if one.requires_grad)
-    whole = Way(placement, 1, small=products <= _SMALL_MINIBATCH)
-    if not (placement.on_one_cpu and tuning_wanted()):
-        return [whole]
-    columns = rows if sequences is None else sequences.keep.shape[-1]
-    most = min(_usable_cores(), rows // _LEAST_ROWS, math.isqrt(products // _LEAST_SHARE))
-    shares = max((count for count in range(2, most + 1) if columns % count == 0), default=1)
-    return [Way(placement.on_one_thread, shares, small=True), whole] if shares > 1 else [whole]
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def _checked(
     model: Any,
     torch_train: Callable[[Any], None],
     work: Work,
     per_epoch: int,
-    way: Way,
+    placement: Placement,
 ) -> tuple[Callable[[Work], UpdateState], ActorCritic, dict[str, torch.Tensor]]:
     """The update as a function, once it has agreed with torch, and its network and tensors."""
     policy, optimizer, (rows, real, sequences) = model.policy, model.policy.optimizer, work[2]
-    shares = way.shares
     batch = Batch(
-        observations=jax.tree.map(lambda x: x[rows[0, ::shares]], work.samples.observations),
+        observations=jax.tree.map(lambda x: x[rows[0]], work.samples.observations),
         masked=work.samples.action_masks is not None,
-        sequences=sequences.keep.shape[-1] // shares if sequences else 0,
+        sequences=sequences.keep.shape[-1] if sequences else 0,
         state_size=getattr(policy, "state_dim", 0),
     )
     network, tensors = translate(policy, batch, acting=False)
-    if shares > 1 and (network.graph.writes or network.graph.is_random):
-        raise UntranslatableError("it keeps statistics or draws numbers for a whole minibatch")
-    update = Update(network, bool(model.normalize_advantage), *way)
+    weights = sum(one.numel() for one in policy.parameters() if one.requires_grad)
+    small = batch.rows * weights <= _SMALL_MINIBATCH
+    update = Update(network, bool(model.normalize_advantage), placement, small)
 
     def run(trained: frozenset[str], work: Work) -> UpdateState:
         adam = Adam(optimizer, {name: one for name, one in tensors.items() if name in trained})
@@ -154,7 +117,7 @@ def _checked(
         """The parameters that get a gradient. A padded last minibatch is compared too."""
         for index in sorted({0, (per_epoch - 1) * (real is not None and sequences is None)}):
             one = _as_sb3_has_it(work)._replace(only=np.int32(index))
-            expected = TorchUpdate(model, torch_train, one, by_rows=shares > 1)
+            expected = TorchUpdate(model, torch_train, one)
             step = run(frozenset(expected.gradients), one)
             if not expected.finite:
                 _require_finite(step, model)
