@@ -73,6 +73,10 @@ CompilerOptions = Mapping[str, bool | int | str]
 
 # XLA's library fusions cost more than they gain on arrays with tiny trailing axes.
 NO_LIBRARY_FUSIONS: CompilerOptions = {"xla_cpu_experimental_ynn_fusion_type": ""}
+# They do pay on large matrix products, most of all inside a loop.
+LIBRARY_PRODUCTS: CompilerOptions = {
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+}
 # Handing a small array to another thread takes longer than working on it.
 ONE_THREAD: CompilerOptions = {
     "xla_cpu_multi_thread_eigen": False,

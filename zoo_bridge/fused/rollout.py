@@ -92,7 +92,7 @@ def played(options: RolloutOptions, actions: ArrayT) -> ArrayT:
 class Actor(Node):
     """Samples actions from an SB3 policy, in JAX, at each step of `Runner.rollout`."""
 
-    data_fields = ("weights", "start", "seed")
+    data_fields = ("transposed", "start", "seed")
 
     def __init__(
         self,
@@ -102,8 +102,8 @@ class Actor(Node):
         start: ActorState,
         seed: Values,
     ) -> None:
-        self.network, self.weights, self.options = network, weights, options
-        self.start, self.seed = start, seed
+        self.network, self.options, self.start, self.seed = network, options, start, seed
+        self.transposed = self._transposing(weights)
         self.needs_global_state = options.state_space is not None
 
     def begin(self, observed: ObservationBatch, global_state: PyTree) -> tuple[ActorState, Array]:
@@ -181,7 +181,12 @@ class Actor(Node):
         sequences = None
         if position.hidden:
             sequences = Sequences(position.hidden, (~position.starts)[None].astype(jnp.float32))
-        return self.network(self.weights, position.observation, states, sequences)
+        weights = self._transposing(self.transposed)
+        return self.network(weights, position.observation, states, sequences)
+
+    def _transposing(self, weights: Weights) -> Weights:
+        matrices = self.network.graph.matrices
+        return {name: one.T if name in matrices else one for name, one in weights.items()}
 
     def _of_copies(self, observed: ObservationBatch) -> Array | None:
         """The flat global state of each copy, taken from its first slot."""

@@ -138,7 +138,7 @@ def _coefficients(model: Any) -> Coefficients:
         ent_coef=model.ent_coef,
         vf_coef=model.vf_coef,
         max_grad_norm=model.max_grad_norm,
-        target_kl=math.inf if model.target_kl is None else model.target_kl,
+        target_kl=model.target_kl,
     )
 
 
@@ -153,7 +153,9 @@ def _as_sb3_has_it(work: Work) -> Work:
         chosen = np.arange(minibatches.real.shape[1]) % count % -(-count // _CHECKED_SEQUENCES) == 0
         unspliced = sequences._replace(splice=np.zeros_like(sequences.splice))
         minibatches = minibatches._replace(real=minibatches.real & chosen, sequences=unspliced)
-    coefficients = work.coefficients._replace(target_kl=np.float32(math.inf))
+    coefficients = work.coefficients
+    if coefficients.target_kl is not None:
+        coefficients = coefficients._replace(target_kl=np.float32(math.inf))
     return work._replace(samples=samples, minibatches=minibatches, coefficients=coefficients)
 
 

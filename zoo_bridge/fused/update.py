@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from zoo_bridge._compat import WIDE_VECTORS
+from zoo_bridge._compat import LIBRARY_PRODUCTS, WIDE_VECTORS
+from zoo_bridge.core.batching import select
 from zoo_bridge.core.node import PyTree
 from zoo_bridge.fused.networks import ActorCritic, Weights, with_agent_ids
 from zoo_bridge.fused.optimizer import Adam
@@ -48,7 +49,7 @@ class Coefficients(NamedTuple):
     ent_coef: Values
     vf_coef: Values
     max_grad_norm: Values
-    target_kl: Values  # infinite for none
+    target_kl: Values  # or None
 
 
 class Work(NamedTuple):
@@ -201,9 +202,12 @@ class Update:
 
         gradient, (losses, written) = jax.grad(loss_of, has_aux=True)(old.adam.weights())
         adam, norm = old.adam.step(gradient, coefficients.max_grad_norm)
-        past = losses.approx_kl > 1.5 * coefficients.target_kl
+        past = old.past_target_kl
+        if coefficients.target_kl is not None:
+            past = losses.approx_kl > 1.5 * coefficients.target_kl
+            adam = select(past, old.adam, adam)
         return UpdateState(
-            adam=jax.tree.map(functools.partial(jnp.where, past), old.adam, adam),
+            adam=adam,
             others=old.others | written,
             losses=old.losses.at[old.seen].set(jnp.stack(losses, dtype=jnp.float32)),
             seen=old.seen + 1,
@@ -218,6 +222,8 @@ def _take(column: Array, rows: Array) -> Array:
 
 @functools.lru_cache(maxsize=64)
 def _compiled(update: Update) -> jax.stages.Wrapped:
-    shared, options = update.placement.shared, {**WIDE_VECTORS}
-    options |= ONE_THREAD if update.small else {}
-    return tuned_jit(update._update, options, in_shardings=shared, out_shardings=shared)
+    shared = update.placement.shared
+    options = ONE_THREAD if update.small else LIBRARY_PRODUCTS
+    return tuned_jit(
+        update._update, {**WIDE_VECTORS, **options}, in_shardings=shared, out_shardings=shared
+    )

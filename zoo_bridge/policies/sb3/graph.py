@@ -70,7 +70,7 @@ class Graph:
         for index, (name, arguments, keywords) in enumerate(self.calls):
             if f"%{index}.0" in values:
                 continue
-            if siblings := self._sibling_layers.get(index):
+            if chance is not None and (siblings := self._sibling_layers.get(index)):
                 layers = [read(self.calls[one][1][1:]) for one in siblings]
                 products = _as_one_product(operations["linear"], read(arguments[0]), layers)
                 values.update(zip((f"%{one}.0" for one in siblings), products, strict=True))
@@ -94,10 +94,19 @@ class Graph:
         return any(name in RANDOM_OPERATIONS for name, _, _ in self.calls)
 
     @functools.cached_property
+    def matrices(self) -> frozenset[str]:
+        """The weights of linear layers and LSTMs, which act faster if they are held transposed."""
+        read = [arguments[1] for name, arguments, _ in self.calls if name == "linear"]
+        for name, arguments, _ in self.calls:
+            if name == "unrolled_lstm":
+                read += [matrix for layer in arguments[2] for matrix in layer[:2]]
+        return frozenset(name[1:] for name in read if name.startswith("@"))
+
+    @functools.cached_property
     def _sibling_layers(self) -> dict[int, list[int]]:
         """The calls of linear layers that read the same value, by the first of them.
 
-        An actor's and a critic's first layers are up to a quarter faster as one product.
+        An actor's and a critic's first layers learn up to a quarter faster as one product.
         """
         readers = collections.defaultdict(list)
         for index, (name, arguments, _) in enumerate(self.calls):

@@ -319,18 +319,18 @@ def _lstm(
 ) -> tuple[Array, Array, Array]:
     """The outputs for rows that unroll as `sequences` says, and the last hidden and cell state."""
     lasts = []
-    for layer, (entry, recurrent, bias, second_bias) in enumerate(layers):
+    for layer, weights in enumerate(layers):
         first, spliced = jax.tree.map(
             operator.itemgetter(layer), (sequences.first, sequences.spliced)
         )
-        # The inputs' share of the gates needs no loop, so it is one large product.
-        gates = linear(input, entry, bias + second_bias).reshape(*sequences.keep.shape, -1)
-        step = functools.partial(_lstm_step, recurrent, spliced)
-        steps = gates, sequences.keep, sequences.splice
-        if len(gates) == 1:
-            last, input = step(first, jax.tree.map(operator.itemgetter(0), steps))
+        step = functools.partial(_lstm_step, weights, spliced)
+        steps = input.reshape(*sequences.keep.shape, -1), sequences.keep, sequences.splice
+        if len(sequences.keep) == 1:
+            last, input = step(_lstm_cell, first, jax.tree.map(operator.itemgetter(0), steps))
         else:
-            last, input = lax.scan(step, first, steps)
+            # Computing the activations again is faster than storing them for every step.
+            activate = jax.checkpoint(_lstm_cell, prevent_cse=False)
+            last, input = lax.scan(functools.partial(step, activate), first, steps)
         input = input.reshape(-1, input.shape[-1])
         lasts.append(last)
     hidden, cell = map(jnp.stack, zip(*lasts, strict=True))
@@ -338,16 +338,25 @@ def _lstm(
 
 
 def _lstm_step(
-    recurrent: Array, spliced: LSTMState, state: LSTMState, at: tuple[Array, Array, Array | None]
+    weights: Sequence[Array],
+    spliced: LSTMState,
+    activate: Callable[[Array, Array], LSTMState],
+    state: LSTMState,
+    at: tuple[Array, Array, Array | None],
 ) -> tuple[LSTMState, Array]:
-    gates, keep, splice = at
+    (entry, recurrent, bias, second_bias), (input, keep, splice) = weights, at
     hidden, cell = (keep[:, None] * part for part in state)
     if splice is not None:
         hidden, cell = hidden + splice[:, None] * spliced[0], cell + splice[:, None] * spliced[1]
-    enter, forget, new, leave = jnp.split(gates + linear(hidden, recurrent), 4, axis=-1)
+    # The input's product could leave the loop, but its result would not stay in the cache.
+    state = activate(linear(input, entry, bias + second_bias) + linear(hidden, recurrent), cell)
+    return state, state[0]
+
+
+def _lstm_cell(gates: Array, cell: Array) -> LSTMState:
+    enter, forget, new, leave = jnp.split(gates, 4, axis=-1)
     cell = jax.nn.sigmoid(forget) * cell + jax.nn.sigmoid(enter) * tanh(new)
-    hidden = jax.nn.sigmoid(leave) * tanh(cell)
-    return (hidden, cell), hidden
+    return jax.nn.sigmoid(leave) * tanh(cell), cell
 
 
 def _dropout(input: Array, p: float, whole_channels: bool, chance: Chance) -> Array:
