@@ -146,10 +146,10 @@ class Program:
     ) -> tuple[tuple[Buffers, Buffers], PyTree]:
         """The buffers after a rollout, and the actor's records with what the host must check.
 
-        A small one that is `rare` is not optimized, which would take longer than all its calls.
+        For a small game, a `rare` one is not optimized, which would take longer than all its calls.
         """
         work = self.output.template.observed.active.size * bytes_of(actor)
-        small = work <= _SMALL_ACTOR and bytes_of(output) <= _SMALL_OUTPUT
+        small = (rare or work <= _SMALL_ACTOR) and bytes_of(output) <= _SMALL_OUTPUT
         if not small:
             return self._rollouts["large"](leaves, copies, output, actor)
         given = leaves, copies, output

@@ -39,9 +39,8 @@ def default_settings(game: Env, network: str | None = None) -> Settings:
     if chosen["critic"] == "global":
         ppo |= {"n_epochs": 2, "learning_rate": 3e-3, "ent_coef": 0.005}
     if len(game.teams) == 1 and has_grids(game.unwrapped):
-        ppo |= {"n_epochs": 2, "gae_lambda": 0.95}
-        if team == 1:  # with little chance in the game, a policy soon repeats one route
-            ppo["ent_coef"] = 0.1
+        # With little chance in the game, a policy soon repeats one route.
+        ppo |= {"n_epochs": 2, "gae_lambda": 0.95, "ent_coef": 0.1 if team == 1 else 0.04}
     if game.turn_based and len(game.teams) > 1:
         # The reward comes only at the end. Randomness in play leads into more positions.
         ppo |= {"n_steps": 16, "n_epochs": 2, "learning_rate": 4e-3, "net_arch": [128, 128]}
