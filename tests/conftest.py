@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -9,7 +10,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("MPLBACKEND", "Agg")
 
-SHARING_FOLDERS = ("tests/suites/jaxmarl/",)
+MAPS = Path("/proc/self/maps")
+SHARING_FOLDERS = ("tests/adapters/", "tests/suites/jaxmarl/", "tests/wrappers/")
 
 
 def pytest_configure(config):
@@ -38,7 +40,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True, scope="module")
 def _forget_compiled_code():
-    """Each compiled program holds memory maps, of which a process may have only so many."""
+    """Each compiled program holds memory maps, of which Linux allows a process about 65,000."""
     yield
-    if "jax" in sys.modules:
+    if "jax" in sys.modules and MAPS.exists() and MAPS.read_bytes().count(b"\n") > 25_000:
         sys.modules["jax"].clear_caches()

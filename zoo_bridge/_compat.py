@@ -179,7 +179,7 @@ def sharding_of(device: jax.Device) -> Sharding:
 
 @functools.cache
 def serial_device() -> jax.Device | None:
-    """As `inline_device`, but a call uses no other thread, so several can run side by side.
+    """As `inline_device`, but a call hands no work to other threads, which slow a small one.
 
     XLA spreads each matrix product over its client's threads, whatever the compiler's options, and
     reads their number from a variable when the client is made.
