@@ -20,9 +20,9 @@ from benchmarks import (
     training_memory,
 )
 from benchmarks.peers import peers
-from zoo_bridge.bench import contenders, machine
+from zoo_bridge.bench import contenders
 from zoo_bridge.bench.games import GAMES
-from zoo_bridge.bench.timing import brief, race
+from zoo_bridge.bench.timing import brief, machine, race
 from zoo_bridge.core.errors import MissingExtraError
 
 RACES = {"opponents": opponents, "stack": stack, "by-agent": by_agent}
@@ -69,8 +69,8 @@ def main(arguments=None):
     options = parser.parse_args(arguments)
 
     found = json.loads(options.file.read_text()) if options.file.exists() else {}
-    if found.get("machine") != machine.description():
-        found = {"machine": machine.description()}
+    if found.get("machine") != machine():
+        found = {"machine": machine()}
     options.file.parent.mkdir(parents=True, exist_ok=True)
     for name, figures in measurements(options):
         found[name] = figures

@@ -17,9 +17,8 @@ from benchmarks.pages import replace_section, table
 from benchmarks.payoff_table import untrained_models
 from benchmarks.peers import through_supersuit
 from benchmarks.training import Settings, sb3_style
-from zoo_bridge.bench import machine
 from zoo_bridge.bench.contenders import slot_actions, stepping_sb3
-from zoo_bridge.bench.timing import brief, race
+from zoo_bridge.bench.timing import brief, machine, race
 from zoo_bridge.fused import FusedPPO
 from zoo_bridge.selfplay import OpponentWrapper, Population
 
@@ -143,7 +142,7 @@ def main():
     torch.set_num_threads(1)
     rows = [row for name in options.parts for row in rows_of(RACES[name](), options.rounds)]
     text = table(["what", "per second", "against", "per second", "ratio"], rows)
-    text += f"\n\nMeasured on {machine.description()}."
+    text += f"\n\nMeasured on {machine()}."
     print(text)
     if options.write_docs:
         replace_section("pettingzoo.md", "speed", text)

@@ -11,8 +11,8 @@ import numpy as np
 
 import zoo_bridge as zb
 from benchmarks import suites
-from zoo_bridge.bench import machine
 from zoo_bridge.bench.games import GAMES
+from zoo_bridge.bench.timing import peak_megabytes
 from zoo_bridge.core.errors import MissingExtraError
 from zoo_bridge.policies import RandomPolicy, from_sb3
 from zoo_bridge.selfplay import OpponentWrapper, Population
@@ -36,7 +36,7 @@ def first_step(name):
     else:
         venv.step(venv.action_space.sample())
     seconds = time.perf_counter() - began
-    return {"copies": COPIES[name], "seconds": seconds, "megabytes": machine.peak_megabytes()}
+    return {"copies": COPIES[name], "seconds": seconds, "megabytes": peak_megabytes()}
 
 
 def self_play():

@@ -1,10 +1,15 @@
 """Times contenders in turns, so that a change in the machine's speed reaches all of them."""
 
 import math
+import os
+import platform
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import NamedTuple
+
+import jax
 
 # Plays for a moment and returns the number of game steps that it played.
 Play = Callable[[], int]
@@ -52,3 +57,26 @@ def _rate(play: Play, seconds: float) -> float:
     while (elapsed := time.perf_counter() - began) < seconds:
         steps += play()
     return steps / elapsed
+
+
+def machine() -> str:
+    """What a measurement ran on."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    processor = _reported("/proc/cpuinfo", "model name") or platform.machine()
+    devices = jax.devices()
+    return (
+        f"{cores} cores of {processor}; JAX {jax.__version__} on "
+        f"{len(devices)} {devices[0].device_kind} device{'s' * (len(devices) > 1)}; "
+        f"Python {platform.python_version()}"
+    )
+
+
+def peak_megabytes() -> float | None:
+    """This process's greatest memory so far, on Linux. `getrusage` counts its parent's too."""
+    peak = _reported("/proc/self/status", "VmHWM")
+    return None if peak is None else int(peak.split()[0]) / 1024
+
+
+def _reported(file: str, field: str) -> str | None:
+    lines = Path(file).read_text().splitlines() if Path(file).exists() else []
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith(field)), None)

@@ -100,9 +100,9 @@ def bench(
     as_json: flags.AsJson = False,
 ) -> None:
     """Measure game steps per second on this machine, beside pure JAX."""
-    from zoo_bridge.bench import contenders, machine
+    from zoo_bridge.bench import contenders
     from zoo_bridge.bench.games import GAMES
-    from zoo_bridge.bench.timing import brief, race
+    from zoo_bridge.bench.timing import brief, machine, race
     from zoo_bridge.core.errors import real_number, unknown_id, whole_number
     from zoo_bridge.runner.runner import MAX_COPIES
 
@@ -115,7 +115,7 @@ def bench(
     for game in built.values():
         contenders.require_room(game.env, max(counts))
     cells = list(itertools.product(built, counts))
-    results, rows = [], {"machine": machine.description()}
+    results, rows = [], {"machine": machine()}
     with progress("Measuring") as advance:
         for done, (name, count) in enumerate(cells):
             advance(done, len(cells), f"{name} x {count}")
