@@ -102,7 +102,7 @@ def bench(
     """Measure game steps per second on this machine, beside pure JAX."""
     from zoo_bridge.bench import contenders
     from zoo_bridge.bench.games import GAMES
-    from zoo_bridge.bench.timing import brief, machine, race
+    from zoo_bridge.bench.timing import brief, machine, peak_megabytes, race
     from zoo_bridge.core.errors import real_number, unknown_id, whole_number
     from zoo_bridge.runner.runner import MAX_COPIES
 
@@ -129,6 +129,6 @@ def bench(
                     f"{speed.median / speeds[contenders.PURE_JAX].median:.2f} of pure JAX, "
                     f"started in {speed.start_up:.1f} s"
                 )
-    if (peak := machine.peak_megabytes()) is not None:
+    if (peak := peak_megabytes()) is not None:
         rows["peak memory"] = f"{peak:.0f} MB, with all contenders"
     show({"machine": rows["machine"], "peak_megabytes": peak, "results": results}, rows, as_json)
