@@ -3,15 +3,13 @@
 A consumer's library is imported only when its adapter is asked for.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from gymnasium.vector import AutoresetMode
 
 from zoo_bridge import conformance
-from zoo_bridge.adapters import jumanji
-from zoo_bridge.adapters.gymnasium import GymnasiumAdapter
+from zoo_bridge.adapters.gymnasium import GymnasiumAdapter, VectorAdapter
 from zoo_bridge.adapters.parallel_vector import ParallelVectorAdapter
-from zoo_bridge.adapters.vector import VectorAdapter
 from zoo_bridge.conformance import CheckReport
 from zoo_bridge.core.errors import import_extra
 from zoo_bridge.runner.placement import Devices
@@ -43,7 +41,7 @@ def to_parallel(
             TorchRL needs: no `active_agent`, no `opponent_id` and no tuples of masks.
 
     Returns:
-        One copy of the game. Observations, rewards, flags and infos are dicts by agent.
+        An environment whose observations, rewards, flags and infos are dicts by agent.
 
     Examples:
         >>> env = to_parallel("zoo/rock_paper_scissors")
@@ -71,7 +69,7 @@ def to_aec(
         env: As for `to_parallel`, and so are the other arguments.
 
     Returns:
-        One copy of the game, which is stepped one agent at a time.
+        An environment that is stepped one agent at a time.
     """
     from zoo_bridge.adapters.pettingzoo import AECAdapter
 
@@ -87,7 +85,7 @@ def to_gymnasium(
         env: As for `to_parallel`, and so are the other arguments.
 
     Returns:
-        One copy of the game. Its `action_masks()` serves MaskablePPO.
+        An environment whose `action_masks()` serves MaskablePPO.
 
     Raises:
         IncompatibleError: The game has several agents.
@@ -106,22 +104,22 @@ def to_vector(
     array: str = "numpy",
     devices: Devices = None,
 ) -> VectorAdapter:
-    """The game as a `gymnasium.vector.VectorEnv`, with one slot for each agent of each copy.
+    """The game as a `gymnasium.vector.VectorEnv`, with a slot for each agent of each game.
 
     Args:
         env: An id, a `zb.Env` or an upstream environment object.
-        num_envs: The number of copies. The result's `num_envs` is copies times agents.
+        num_envs: The number of sub-environments. The result's `num_envs` is that times the agents.
         autoreset_mode: Any of Gymnasium's three.
         render_mode: None, `"rgb_array"` or `"human"`.
         strict: Refuse an action that its mask rules out, instead of leaving it to the game.
         global_state: Add `info["global_state"]`, for a centralized critic.
         array: `"numpy"`, or `"jax"` or `"torch"` for arrays that stay on the device.
-        devices: The JAX devices that share the copies, or their number. Default: JAX's default
-            device alone.
+        devices: The JAX devices that share the sub-environments, or their number. Default: JAX's
+            default device alone.
 
     Returns:
         A vectorized environment whose arrays have the shape `[num_envs * agents, ...]`. Row
-        `copy * agents + agent` belongs to that agent of that copy.
+        `i * agents + agent` belongs to that agent of sub-environment `i`.
 
     Examples:
         >>> import numpy as np
@@ -131,14 +129,7 @@ def to_vector(
         [-1.0, 1.0, 1.0, -1.0]
     """
     return VectorAdapter(
-        as_env(env),
-        num_envs,
-        autoreset_mode,
-        render_mode=render_mode,
-        strict=strict,
-        global_state=global_state,
-        array=array,
-        devices=devices,
+        as_env(env), num_envs, autoreset_mode, render_mode, strict, global_state, array, devices
     )
 
 
@@ -153,16 +144,16 @@ def to_parallel_vector(
     array: str = "numpy",
     devices: Devices = None,
 ) -> ParallelVectorAdapter:
-    """PettingZoo's parallel API, vectorized: dicts by agent, with a leading axis of copies.
+    """PettingZoo's parallel API, vectorized: dicts by agent, with a row for each sub-environment.
 
     This is for trainers with a network for each agent, such as skrl's. The agents' spaces may
-    differ. All agents of a copy end together: one that is out before then gets rewards of 0, and
-    `infos[agent]["active"]` is False for it.
+    differ. All agents of an episode end together: one that is out before then gets rewards of 0,
+    and `infos[agent]["active"]` is False for it.
 
     Args:
         env: An id, a `zb.Env` or an upstream environment object.
-        num_envs: The number of copies.
-        autoreset_mode: By default, a finished copy is reset in the same step, and its last
+        num_envs: The number of sub-environments.
+        autoreset_mode: By default, a finished episode is reset in the same step, and its last
             observation is that row of `infos[agent]["final_obs"]`.
         render_mode: As for `to_vector`, and so are the other arguments.
 
@@ -176,14 +167,7 @@ def to_parallel_vector(
         [-1.0, 1.0]
     """
     return ParallelVectorAdapter(
-        as_env(env),
-        num_envs,
-        autoreset_mode,
-        render_mode=render_mode,
-        strict=strict,
-        global_state=global_state,
-        array=array,
-        devices=devices,
+        as_env(env), num_envs, autoreset_mode, render_mode, strict, global_state, array, devices
     )
 
 
@@ -192,7 +176,7 @@ def to_torchrl(env: object, num_envs: int, *, strict: bool = False) -> "TorchRLA
 
     Args:
         env: An id, a `zb.Env` or an upstream environment object.
-        num_envs: The number of copies, which is the result's batch size.
+        num_envs: The number of sub-environments, which is the result's batch size.
         strict: Refuse an action that its mask rules out, instead of leaving it to the game.
 
     Returns:
@@ -222,9 +206,9 @@ def to_sb3(
 
     Args:
         env: An id, a `zb.Env` or an upstream environment object.
-        num_envs: The number of copies. The result's `num_envs` is copies times agents.
-        seed: Copy `i` is seeded `seed + i` at the first reset, as in SB3. Runs seeded 0 and 1 thus
-            share all copies but one: space the seeds of independent runs by `num_envs` or more.
+        num_envs: The number of sub-environments. The result's `num_envs` is that times the agents.
+        seed: Sub-environment `i` is seeded `seed + i` at the first reset, as in SB3. Runs seeded 0
+            and 1 thus share all but one: space the seeds of independent runs by `num_envs` or more.
         render_mode: None, `"rgb_array"` or `"human"`.
         strict: Refuse an action that its mask rules out, instead of leaving it to the game.
         global_state: Add `info["global_state"]`, and `info["terminal_global_state"]` at an end.
@@ -243,19 +227,15 @@ def to_sb3(
     """
     import_extra("stable_baselines3", "sb3", "to_sb3")
     from zoo_bridge.adapters.sb3 import SB3Adapter
-    from zoo_bridge.adapters.sb3_statistics import with_statistics_shown
+    from zoo_bridge.adapters.sb3_guards import observation_normalizer
+    from zoo_bridge.adapters.sb3_statistics import StatisticsAsVecNormalize
 
     adapter = SB3Adapter(
-        as_env(env),
-        num_envs,
-        seed,
-        render_mode=render_mode,
-        strict=strict,
-        global_state=global_state,
-        monitor=monitor,
-        devices=devices,
+        as_env(env), num_envs, seed, render_mode, strict, global_state, monitor, devices
     )
-    return with_statistics_shown(adapter)
+    if observation_normalizer(adapter.game) is None:
+        return adapter
+    return cast(SB3Adapter, StatisticsAsVecNormalize(adapter))  # which has all its methods
 
 
 def to_jumanji(env: object, global_state: bool = False) -> "JumanjiView":
@@ -268,7 +248,10 @@ def to_jumanji(env: object, global_state: bool = False) -> "JumanjiView":
     Returns:
         A pure JAX environment whose arrays have a leading axis of agents.
     """
-    return jumanji.to_jumanji(as_env(env), global_state)
+    import_extra("jumanji", "jumanji", "to_jumanji")
+    from zoo_bridge.adapters.jumanji.view import JumanjiView
+
+    return JumanjiView(as_env(env), global_state)
 
 
 def check(env: object, **options: Any) -> CheckReport:

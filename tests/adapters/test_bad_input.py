@@ -168,7 +168,7 @@ def test_step_after_the_end():
     [
         ({"seed": -1}, "at least 0"),
         ({"seed": 1.5}, "whole number"),
-        ({"seed": [1, 2]}, "each copy"),
+        ({"seed": [1, 2]}, "each sub-environment"),
         ({"options": {"reset_mask": np.array([True, False])}}, "as a whole"),
         ({"options": {"reset_mask": [0, 1]}}, "bools"),
     ],

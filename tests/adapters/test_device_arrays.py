@@ -116,7 +116,7 @@ def test_a_step_makes_no_hidden_transfer_and_compiles_once(array):
 
 def test_tensors_share_the_memory_that_the_step_wrote():
     pytest.importorskip("torch")
-    from zoo_bridge.adapters.array_kinds import _tensor
+    from zoo_bridge.adapters.arrays import ARRAY_KINDS
 
     array = jnp.arange(64.0)
-    assert _tensor(array).data_ptr() == array.unsafe_buffer_pointer()
+    assert ARRAY_KINDS["torch"].handed(array).data_ptr() == array.unsafe_buffer_pointer()

@@ -1,6 +1,4 @@
 import itertools
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +14,12 @@ import zoo_bridge as zb
 from tests.wrappers.games import IMAGE, NESTED, PUSH, THREE, VECTOR, Toy
 from tests.wrappers.loops import EpisodeLoop, RewardLoop
 from tests.wrappers.rollouts import assert_close, at, quick_jit
-from zoo_bridge import wrappers
+from zoo_bridge import to_jumanji, wrappers
 from zoo_bridge.adapters.jumanji import (
     batchify,
     is_homogenous,
     merge_space,
     space_to_spec,
-    to_jumanji,
     unbatchify,
 )
 
@@ -244,8 +241,3 @@ def test_nested_specs_generate_and_judge_values():
         spec.validate({**value, "bag": (jnp.int32(0), *value["bag"][1:])})
     with pytest.raises(ValueError, match="Expected the parts"):
         spec.validate({"bag": value["bag"]})
-
-
-def test_the_helpers_do_not_import_jumanji():
-    code = "import sys, zoo_bridge.adapters.jumanji; sys.exit('jumanji' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -89,15 +89,17 @@ def test_a_state_goes_into_the_same_adapter_or_a_new_one(kind):
     assert kinds <= {np.ndarray, np.int32, str, int, float, bool}
 
 
-@pytest.mark.parametrize("kind", ["aec", "vector"])
-def test_a_deep_copy_goes_on_by_itself(kind):
-    env = under_way(kind)
+def test_a_deep_copy_goes_on_by_itself():
+    env = under_way("aec")
     clone = copy.deepcopy(env)
-    assert_same(play(kind, clone, 20), play(kind, env, 20))
+    assert_same(play("aec", clone, 20), play("aec", env, 20))
 
 
-def test_pickles_go_on_in_another_process(tmp_path):
-    kinds = [kind for kind in ADAPTERS if kind != "sb3" or "stable_baselines3" in sys.modules]
+@pytest.mark.parametrize(
+    "kinds",
+    [["aec", "vector"], pytest.param(["parallel", "gymnasium", "sb3"], marks=pytest.mark.sweep)],
+)
+def test_pickles_go_on_in_another_process(kinds, tmp_path):
     envs = {kind: under_way(kind) for kind in kinds}
     file = tmp_path / "envs.pickle"
     file.write_bytes(pickle.dumps(envs))

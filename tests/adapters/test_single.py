@@ -1,7 +1,10 @@
 """`to_parallel`, `to_aec` and `to_gymnasium`."""
 
+import itertools
+
 import numpy as np
 import pytest
+from gymnasium.spaces import Discrete
 from gymnasium.utils.env_checker import check_env
 from pettingzoo import test as kit
 
@@ -132,6 +135,24 @@ def test_a_reset_and_a_step_compile_once():
         "jit(_reset)",
         "jit(_step)",
     ]
+
+
+@pytest.mark.parametrize("choices", [3, 40])  # few joint actions are kept on the device
+def test_every_joint_action_reaches_the_game_each_time(choices):
+    class Wide(Clock):
+        def action_space(self, agent):
+            return Discrete(choices, start=-1)
+
+        def _timestep(self, state, actions, key):
+            return super()._timestep(state, actions, key).replace(action_mask={})
+
+    env = zb.to_parallel(Wide())
+    for zoe, abe in [*itertools.product((-1, 0, choices - 2), repeat=2)] * 2:
+        env.reset()
+        assert env.step({"zoe": zoe, "abe": np.array([abe])})[1] == {
+            "zoe": 10 + zoe,
+            "abe": 10 + abe,
+        }
 
 
 def test_frames_show_the_present_state():

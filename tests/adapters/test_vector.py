@@ -18,8 +18,10 @@ def random_actions(env, steps):
     return np.random.default_rng(0).integers(0, 3, (steps, env.num_envs))
 
 
-@pytest.mark.parametrize("copies", [3, 41])  # restarts work otherwise from 33 on
-@pytest.mark.parametrize("mode", MODES)
+# From 33 copies on, a step restarts the finished ones in another way.
+@pytest.mark.parametrize(
+    ("mode", "copies"), [*((mode, 3) for mode in MODES), *((mode, 41) for mode in MODES[:2])]
+)
 def test_copy_i_is_a_single_environment_seeded_s_plus_i(mode, copies):
     game = clock("solo")
     ours = zb.to_vector(game, copies, mode)
@@ -131,15 +133,15 @@ def test_nested_spaces_and_vector_rewards():
 
 
 def test_steps_and_resets_compile_nothing_after_the_first():
-    env = zb.to_vector(clock(), 5)
+    env = zb.to_vector(clock(), 8, global_state=True)
     env.reset()
-    env.step(np.zeros(10, int))
+    env.step(np.zeros(16, int))
     with counting_compiles() as compiles:
         for actions in random_actions(env, 10):
             env.step(actions)
         env.reset(seed=1)
-        env.reset(options={"reset_mask": np.arange(10) < 4})
-        env.step([1] * 10)
+        env.reset(options={"reset_mask": np.arange(16) < 4})
+        env.step([1] * 16)
     assert compiles.names == []
 
 

@@ -10,7 +10,7 @@ from stable_baselines3.common.env_util import make_vec_env
 import zoo_bridge as zb
 from tests.ecosystem.games import Drawn, parallel_episode
 from zoo_bridge import games
-from zoo_bridge.adapters.vector import VectorAdapter
+from zoo_bridge.adapters.gymnasium import VectorAdapter
 from zoo_bridge.registration import registered_id
 from zoo_bridge.registration.ids import KNOWN_IDS
 

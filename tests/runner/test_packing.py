@@ -18,9 +18,9 @@ def test_every_bit_survives_the_trip_to_the_device_and_back(tree, copies):
     tree = tree if copies else [*tree, np.array(-0.0, np.float32)]
     packing = Packing(jax.eval_shape(lambda tree: tree, tree), copies=copies)
     there_and_back = jax.jit(lambda buffers: packing.pack(packing.unpack(buffers)))
-    for sent, got in zip(
-        tree, packing.fetch(there_and_back(packing.pack_on_host(tree))), strict=True
-    ):
+    buffers = there_and_back(packing.pack_on_host(tree))
+    fetched = packing.unpack([*map(np.array, buffers)]) if copies else packing.fetch(buffers)
+    for sent, got in zip(tree, fetched, strict=True):
         assert (got.dtype, got.shape, got.tobytes()) == (sent.dtype, sent.shape, sent.tobytes())
         assert isinstance(got, np.ndarray)
         assert got.flags.writeable

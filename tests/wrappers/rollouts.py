@@ -32,6 +32,14 @@ def sampled_actions(env, *shape):
     return {agent: map_space(draw, env.action_space(agent)) for agent in env.agents}
 
 
+@quick_jit
+def _run(env, actions, keys):
+    """Equal stacks share its compiled code."""
+    state, first = env.reset(keys[0])
+    state, rest = jax.lax.scan(lambda state, x: env.step(state, *x), state, (actions, keys[1:]))
+    return first, rest, state
+
+
 def play(env, actions=None, *, auto_reset=True):
     """Timesteps `[1 + STEPS, COPIES, ...]`, the reset's first, and the last state.
 
@@ -41,13 +49,7 @@ def play(env, actions=None, *, auto_reset=True):
         env = VecEnv(AutoReset(env) if auto_reset else env)
     if actions is None:
         actions = sampled_actions(env, STEPS, COPIES)
-
-    def run(env, actions, keys):
-        state, first = env.reset(keys[0])
-        state, rest = jax.lax.scan(lambda state, x: env.step(state, *x), state, (actions, keys[1:]))
-        return first, rest, state
-
-    first, rest, state = jax.device_get(quick_jit(run)(env, actions, keys_for(1 + STEPS, COPIES)))
+    first, rest, state = jax.device_get(_run(env, actions, keys_for(1 + STEPS, COPIES)))
     return jax.tree.map(lambda one, many: np.concatenate([one[None], many]), first, rest), state
 
 

@@ -75,7 +75,7 @@ def test_vec_env_batches_the_global_state_by_its_keys():
 
 @pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
 def test_vec_env_refuses_a_single_key(make_key):
-    with pytest.raises(ZooBridgeError, match="one key for each copy"):
+    with pytest.raises(ZooBridgeError, match="one key for each sub-environment"):
         VecEnv(Toy()).reset(make_key(0))
 
 

@@ -1,5 +1,7 @@
 """A stack that holds `AutoReset` and `VecEnv`, through every adapter."""
 
+import functools
+
 import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode
@@ -33,6 +35,7 @@ class Candid(zb.Wrapper):
         return state, timestep.replace(info={}, agent_info={"paid": timestep.reward, "seen": seen})
 
 
+@functools.cache
 def stack(agents=2):
     env = Candid(Toy((VECTOR,) * agents, (THREE,) * agents))
     env = w.VecEnv(w.AutoReset(w.RecordEpisodeMetrics(w.LogWrapper(env))))
@@ -81,7 +84,13 @@ def nested(info):
 
 
 @pytest.mark.parametrize(
-    ("mode", "copies"), [*((mode, 3) for mode in AutoresetMode), (AutoresetMode.NEXT_STEP, 40)]
+    ("mode", "copies"),
+    [
+        (AutoresetMode.NEXT_STEP, 40),
+        (AutoresetMode.DISABLED, 3),
+        pytest.param(AutoresetMode.NEXT_STEP, 3, marks=pytest.mark.sweep),
+        pytest.param(AutoresetMode.SAME_STEP, 3, marks=pytest.mark.sweep),  # as in `test_sb3`
+    ],
 )
 def test_vector(mode, copies):
     venv, loops = zb.to_vector(stack(), copies, mode), Loops(copies)

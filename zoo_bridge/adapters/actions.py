@@ -7,9 +7,9 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Dict, Discrete, Tuple
 
+from zoo_bridge.core import PyTree
 from zoo_bridge.core.errors import InvalidActionError
 from zoo_bridge.core.masks import split_mask
-from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import bounds, device_dtype
 
 _INTEGERS = int, np.int64, np.int32
@@ -23,6 +23,7 @@ class ActionReader:
     ) -> None:
         self._space, self._who, self._batch, self._row = space, who, batch, row
         self._parts: dict[Any, ActionReader] | None = None
+        self._choices = range(0)
         if isinstance(space, Dict | Tuple):
             parts = space.spaces.items() if isinstance(space, Dict) else enumerate(space.spaces)
             self._parts = {
@@ -37,15 +38,15 @@ class ActionReader:
             self._low, self._high = (
                 np.clip(side, limits.min, limits.max) for side in bounds(space)
             )
-        self._choices = range(0)
         if isinstance(space, Discrete):
             self._choices = range(int(self._low), int(self._high) + 1)
 
     def read(self, action: PyTree) -> PyTree:
+        """The checked action. A single choice that came as an integer stays one."""
+        if type(action) in _INTEGERS and not self._batch and int(action) in self._choices:
+            return int(action)
         if self._parts is not None:
             return self._read_parts(self._parts, action)
-        if type(action) in _INTEGERS and not self._batch and int(action) in self._choices:
-            return np.array(action, self._dtype)
         array = self._as_array(action)
         if self._are_all_choices(array):
             return array.astype(self._dtype)
@@ -63,6 +64,7 @@ class ActionReader:
         self, action: np.ndarray, mask: np.ndarray, counts: np.ndarray | bool = True
     ) -> None:
         """Refuse a checked action that its mask rules out, wherever the action `counts`."""
+        action = np.asarray(action)
         choices = (action - self._low).reshape(*self._batch, -1)
         for component, legal in enumerate(split_mask(self._space, mask)):
             chosen = choices[..., component]

@@ -1,28 +1,147 @@
-"""Arrays from the device, in the forms that consumers expect."""
+"""Arrays from the device in the forms that consumers expect: NumPy's, JAX's or torch's."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Dict, Discrete, Tuple
 
-from zoo_bridge.core.node import PyTree
-from zoo_bridge.core.spaces import device_dtype
+from zoo_bridge.core import PyTree
+from zoo_bridge.core.errors import InvalidArgumentError, import_extra
+from zoo_bridge.core.memory import warn_of_preallocation
+from zoo_bridge.core.spaces import device_dtype, map_space
+from zoo_bridge.runner.placement import Devices
 
+DeviceArray = Any  # a `jax.Array` or a `torch.Tensor`, by the kind
 _MASKED = ("observation", "action_mask")
+_ALIGNMENT = 64  # in bytes: what XLA's CPU code needs, and more than its GPU code does
 
 
-class InSpaceDtypes:
-    """Gives arrays from the device their space's dtypes, such as int64, and its order of keys."""
+class NumpyArrays:
+    """Arrays on the host, which the caller owns."""
 
-    def __init__(self, space: Space) -> None:
-        self._space = space
+    on_device = False
+
+    def check(self, devices: Devices) -> None:
+        """Raise if this kind cannot be had from these devices."""
+
+    def handed(self, tree: PyTree) -> PyTree:
+        """The runner's arrays as this kind."""
+        return tree
+
+    def typing(self, space: Space) -> Callable[[PyTree], PyTree]:
+        """A function that gives handed arrays their space's dtypes and its order of keys."""
         is_nested = isinstance(space, Dict | Tuple)  # JAX has sorted the keys
-        self.needed = is_nested or device_dtype(space) != space.dtype
+        needed = is_nested or device_dtype(space) != space.dtype
+        return functools.partial(_typed, space) if needed else as_it_is
 
-    def __call__(self, value: PyTree) -> PyTree:
-        return _typed(self._space, value) if self.needed else value
+    def own(self, array: Any) -> Any:
+        """An array that the caller can change without changing `array`."""
+        return array.copy()
+
+    def as_mask(self, legal: Any) -> Any:
+        """An action mask in this kind's usual dtype: `space.sample(mask)` takes only int8."""
+        return legal.view(np.int8)
+
+    def to_host(self, array: Any) -> np.ndarray:
+        return np.asarray(array)
+
+    def from_host(self, array: np.ndarray, devices: Sequence[jax.Device]) -> Any:
+        return array
+
+
+class JaxArrays(NumpyArrays):
+    """Arrays that stay on the device."""
+
+    on_device = True
+
+    def typing(self, space: Space) -> Callable[[PyTree], PyTree]:
+        return as_it_is
+
+    def own(self, array: DeviceArray) -> DeviceArray:
+        return array  # nobody can change a JAX array
+
+    def as_mask(self, legal: DeviceArray) -> DeviceArray:
+        return legal
+
+    def to_host(self, array: DeviceArray) -> np.ndarray:
+        return np.asarray(jax.device_get(array))
+
+    def from_host(self, array: np.ndarray, devices: Sequence[jax.Device]) -> DeviceArray:
+        return self.handed(jax.device_put(array, devices[0] if len(devices) == 1 else None))
+
+    def as_given(self, shapes: PyTree, actions: PyTree) -> PyTree:
+        """The actions as JAX arrays, if they are on a device and have these shapes; else None."""
+
+        def ready(like: jax.ShapeDtypeStruct, given: DeviceArray) -> jax.Array:
+            array = self._to_jax(given)
+            if array is None or array.shape != like.shape or array.dtype.kind == "c":
+                raise ValueError
+            return array
+
+        with contextlib.suppress(ValueError):  # also for parts that are missing
+            return jax.tree.map(ready, shapes, actions)
+        return None
+
+    def _to_jax(self, array: DeviceArray) -> jax.Array | None:
+        return array if isinstance(array, jax.Array) else None
+
+
+class TorchArrays(JaxArrays):
+    """The same memory, as tensors."""
+
+    def check(self, devices: Devices) -> None:
+        import_extra("torch", "sb3", 'array="torch"')
+        if (len(devices) if isinstance(devices, Sequence) else devices) not in (None, 0, 1):
+            raise InvalidArgumentError(
+                'A tensor lives on one device, so array="torch" takes one. Use array="jax".'
+            )
+        warn_of_preallocation()
+
+    def handed(self, tree: PyTree) -> PyTree:
+        import torch
+
+        return jax.tree.map(torch.from_dlpack, tree)
+
+    def typing(self, space: Space) -> Callable[[PyTree], PyTree]:
+        return functools.partial(map_space, _in_dtype, space)
+
+    def own(self, array: DeviceArray) -> DeviceArray:
+        return array.clone()
+
+    def to_host(self, array: DeviceArray) -> np.ndarray:
+        return array.cpu().numpy() if hasattr(array, "cpu") else super().to_host(array)
+
+    def _to_jax(self, array: DeviceArray) -> jax.Array | None:
+        import torch
+
+        if not isinstance(array, torch.Tensor):
+            return super()._to_jax(array)
+        if array.device.type != "cpu" and jax.default_backend() == "cpu":
+            return None  # only torch has a GPU, so the actions go through the host
+        if array.dtype == torch.int64:  # JAX would keep the low 32 bits, which may look sound
+            limits = torch.iinfo(torch.int32)
+            array = array.clamp(limits.min, limits.max).int()
+        array = array.detach().contiguous()
+        # A slice such as `actions[t]` can start anywhere, and XLA's GPU code refuses that.
+        return jax.dlpack.from_dlpack(array.clone() if array.data_ptr() % _ALIGNMENT else array)
+
+
+ARRAY_KINDS = {"numpy": NumpyArrays(), "jax": JaxArrays(), "torch": TorchArrays()}
+
+
+def as_it_is(value: PyTree) -> PyTree:
+    return value
+
+
+def _in_dtype(space: Any, tensor: DeviceArray) -> DeviceArray:
+    import torch
+
+    return tensor.to(getattr(torch, space.dtype.name))
 
 
 def _typed(space: Any, value: PyTree) -> PyTree:
@@ -60,9 +179,7 @@ def rows(tree: PyTree, slots: np.ndarray) -> list[PyTree]:
     return list(tree[slots])
 
 
-def with_presence(
-    infos: dict[str, Any], present: Any, own: Callable[[Any], Any] = np.ndarray.copy
-) -> dict[str, Any]:
+def with_presence(infos: dict[str, Any], present: Any, own: Callable[[Any], Any]) -> dict[str, Any]:
     """Gymnasium's layout: beside each key, `_key` marks the slots that have it."""
     marked = {}
     for key, value in infos.items():

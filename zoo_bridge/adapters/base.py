@@ -3,27 +3,28 @@
 import copy
 import enum
 import functools
+import time
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, ClassVar, TypeVar
 
 import jax
 import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Dict
 
-from zoo_bridge.adapters import attributes
-from zoo_bridge.adapters.window import Window
-from zoo_bridge.core import Env
-from zoo_bridge.core.env import Statistics
+from zoo_bridge.core import Env, PyTree, Statistics, layers
 from zoo_bridge.core.errors import (
     IncompatibleError,
     InvalidArgumentError,
     StorageError,
     UnsupportedError,
     ZooBridgeError,
+    import_extra,
     whole_number,
 )
+from zoo_bridge.core.learnable import learnable_observation_space
 from zoo_bridge.core.memory import is_exhaustion
-from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.seeds import Seeds
 from zoo_bridge.core.timestep import free_key
 from zoo_bridge.runner import Runner, checkpoint
@@ -35,6 +36,8 @@ RENDER_MODES = ("human", "rgb_array")
 _CONSUMERS_KEYS = frozenset(
     ("episode", "terminal_observation", "TimeLimit.truncated", "final_obs", "final_info")
 )
+# What a goal-conditioned game offers for hindsight experience replay (HER).
+_GOAL_METHODS = ("compute_reward", "compute_terminated", "compute_truncated")
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
@@ -70,14 +73,13 @@ def all_or_nothing(method: Method) -> Method:
 class Adapter:
     """The methods that all adapters share."""
 
-    render_mode: str | None
-    metadata: dict[str, Any]
     # The attributes that change as games are played, by their keys in a saved state.
     _HOST_STATE: ClassVar[Mapping[str, str]] = {}
     _keeps_statistics = False  # through seeded resets, since an SB3 model may have learned on them
     _statistics_source: StatisticsSource | None = None
+    _shown_at: float | None = None  # while a window is open
 
-    def _attach(self, runner: Runner, render_mode: str | None, strict: bool) -> None:
+    def __init__(self, runner: Runner, render_mode: str | None, strict: bool) -> None:
         game = runner.env
         if render_mode not in (None, *RENDER_MODES):
             raise InvalidArgumentError(
@@ -85,11 +87,11 @@ class Adapter:
             )
         if render_mode is not None and not game.can_render:
             raise UnsupportedError(f"{game.name} cannot render. Leave render_mode unset.")
+        if render_mode == "human":
+            import_extra("pygame", "render", 'render_mode="human"')
         self._runner, runner.session.renders = runner, render_mode is not None
-        self._strict = strict
-        self._window = Window(game.name, game.render_fps) if render_mode == "human" else None
-        self.render_mode = render_mode
-        self.metadata = {
+        self._strict, self.render_mode = strict, render_mode
+        self.metadata: dict[str, Any] = {
             "name": game.name,
             "render_modes": list(RENDER_MODES) if game.can_render else [],
             "render_fps": game.render_fps,
@@ -186,15 +188,20 @@ class Adapter:
         Args:
             opponent: A policy's id, or `{side: id}` where each side has its own population.
             seat: The learner's side.
-            copies: The indices of the copies that this is for. Default: all.
+            copies: The indices of the sub-environments that this is for. Default: all.
         """
         if copies is not None:
-            copies = _indices(copies, self._runner.copies)
+            count = self._runner.copies
+            try:
+                copies = [whole_number("An index", index, 0, count - 1) for index in copies]
+            except (TypeError, InvalidArgumentError):
+                message = f"copies must be indices below {count}, not {copies!r}."
+                raise InvalidArgumentError(message) from None
         self._runner.change_env(lambda game: game.pinned(opponent, seat, copies))
 
     def get_wrapper_attr(self, name: str) -> Any:
         """An attribute of this adapter, or else of the game, its wrappers or its `params`."""
-        return getattr(self, name) if hasattr(self, name) else attributes.of_game(self.game, name)
+        return getattr(self, name) if hasattr(self, name) else game_attribute(self.game, name)
 
     def has_wrapper_attr(self, name: str) -> bool:
         """Whether `get_wrapper_attr` finds this name."""
@@ -207,14 +214,14 @@ class Adapter:
     def set_wrapper_attr(self, name: str, value: object, *, force: bool = True) -> bool:
         """As in Gymnasium. An attribute of the game is refused: change it with `set_params`."""
         if not hasattr(self, name) and self.has_wrapper_attr(name):
-            raise attributes.cannot_set(name)
+            raise cannot_set(name)
         if done := force or hasattr(self, name):
             setattr(self, name, value)
         return done
 
-    def _own_keys(self, observed: ObservationBatch) -> set[str]:
+    def _own_keys(self) -> set[str]:
         """The infos that this adapter gives, or that its API reserves."""
-        return {"action_mask"} if jax.tree.leaves(observed.mask) else set()
+        return {"action_mask"} if self.has_masks else set()
 
     def _renamed_infos(self, observed: ObservationBatch) -> tuple[dict[str, Any], dict[str, Any]]:
         """The game's `info` and `agent_info`, under keys that nothing else needs."""
@@ -227,7 +234,7 @@ class Adapter:
         observed = self._runner.output_shapes.observed
         hidden = observed.info.keys() & set(self.game.annotated_info)
         shared, own = observed.info.keys() - hidden, set(observed.agent_info)
-        needed = {*_CONSUMERS_KEYS, *self._own_keys(observed)}
+        needed = {*_CONSUMERS_KEYS, *self._own_keys()}
         needed |= {f"_{key}" for key in needed | shared | own}  # Gymnasium's marks of presence
         taken, changes = needed | shared | own, []
         for keys in (own & needed, shared & (needed | own)):
@@ -263,29 +270,100 @@ class Adapter:
         ]
 
     def _show(self) -> None:
-        if self._window is not None:
-            self._window.show(self._frames(1)[0])
+        """For `render_mode="human"`: draw the first copy in a window, at a steady rate."""
+        if self.render_mode != "human":
+            return
+        import pygame
 
-    def _render_first(self) -> np.ndarray | None:
-        self._show()
-        return self._frames(1)[0] if self.render_mode == "rgb_array" else None
+        picture = pygame.surfarray.make_surface(self._frames(1)[0].swapaxes(0, 1))
+        screen = pygame.display.get_surface()
+        if screen is None or screen.get_size() != picture.get_size():
+            pygame.display.init()
+            screen = pygame.display.set_mode(picture.get_size())
+        if self._shown_at is None:
+            pygame.display.set_caption(self.game.name)
+        elif self.game.render_fps:
+            time.sleep(max(0, 1 / self.game.render_fps - abs(time.time() - self._shown_at)))
+        screen.blit(picture, (0, 0))
+        pygame.event.pump()
+        pygame.display.flip()
+        self._shown_at = time.time()
 
-    def _release(self) -> None:
-        if self._window is not None:
-            self._window.close()
+    def close(self) -> None:
+        """Refuse further play, and close the window and the instances of a Python game."""
+        if self._shown_at is not None:
+            import pygame
+
+            self._shown_at = None
+            pygame.display.quit()
         self._runner.close()
-
-
-def _indices(copies: Iterable[int], count: int) -> list[int]:
-    try:
-        return [whole_number("An index", index, 0, count - 1) for index in copies]
-    except (TypeError, InvalidArgumentError):
-        raise InvalidArgumentError(
-            f"copies must be indices below {count}, not {copies!r}."
-        ) from None
 
 
 def _renamed(info: dict[str, Any], changes: Mapping[str, str | None]) -> dict[str, Any]:
     if not changes:
         return info
     return {new: value for key, value in info.items() if (new := changes.get(key, key)) is not None}
+
+
+def game_attribute(env: Env, name: str) -> Any:
+    """The attribute of the outermost layer that has it, or else a field of the game's `params`."""
+    stack, params = layers(env), getattr(env.unwrapped, "params", None)
+    for depth, layer in enumerate(() if name.startswith("_") else stack):
+        # Only a game with goals means the goal method: SMAX has a `compute_reward` of its own.
+        if name in _GOAL_METHODS and (
+            hasattr(layer, name)
+            or (layer is env.unwrapped and hasattr(layer.upstream, name) and has_goals(layer))
+        ):
+            return functools.partial(_call_goal_method, stack[: depth + 1], name)
+        if hasattr(layer, name):
+            value = getattr(layer, name)
+            return functools.partial(_call, layer, name) if callable(value) else value
+    if name in getattr(params, "__dataclass_fields__", ()):
+        return _on_host(getattr(params, name))
+    raise AttributeError(f"Neither the adapter nor {env!r} has the attribute {name!r}.")
+
+
+def has_goals(env: Env) -> bool:
+    """Whether the observations have SB3's `achieved_goal` and `desired_goal`."""
+    return None not in _goals(env)
+
+
+def cannot_set(name: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"Setting {name!r} could not reach the compiled game. "
+        "Use set_params, set_statistics or pin, or make a new environment."
+    )
+
+
+def _call(layer: Env, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    clone = layer.replace()
+    before = dict(vars(clone))
+    result = getattr(clone, name)(*args, **kwargs)
+    for key, value in clone.__getstate__().items():
+        is_cache = isinstance(getattr(type(clone), key, None), functools.cached_property)
+        if not is_cache and (key not in before or before[key] is not value):
+            raise cannot_set(key)
+    return _on_host(result)
+
+
+def _call_goal_method(stack: list[Env], name: str, /, *args: Any, **kwargs: Any) -> Any:
+    *wrappers, owner = stack
+    for wrapper, inner in zip(wrappers, stack[1:], strict=True):
+        if getattr(wrapper, "_statistic", None) == "reward" or _goals(wrapper) != _goals(inner):
+            raise IncompatibleError(
+                f"{type(wrapper).__name__} changes the goals or rewards of {owner.name}, so its "
+                f"{name} would give wrong values. Leave the wrapper out; SB3's VecNormalize works."
+            )
+    return _on_host(
+        getattr(owner if hasattr(owner, name) else owner.upstream, name)(*args, **kwargs)
+    )
+
+
+def _goals(env: Env) -> tuple[Space | None, Space | None]:
+    space = learnable_observation_space(env.observation_space(env.agents[0]))
+    parts = space.spaces if isinstance(space, Dict) else {}
+    return parts.get("achieved_goal"), parts.get("desired_goal")
+
+
+def _on_host(result: object) -> object:
+    return np.array(result) if isinstance(result, jax.Array) else result

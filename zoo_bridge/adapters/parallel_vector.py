@@ -9,65 +9,42 @@ from typing import Any, Self
 import jax
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Dict
-from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
 from zoo_bridge.adapters.actions import ActionReader
 from zoo_bridge.adapters.arrays import map_infos, spread
 from zoo_bridge.adapters.base import all_or_nothing
 from zoo_bridge.adapters.vectorized import VectorizedAdapter
-from zoo_bridge.core import Env
+from zoo_bridge.core import Env, PyTree
 from zoo_bridge.core.errors import InvalidActionError, of_agent
-from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.seeds import Seeds
 from zoo_bridge.runner.batch import StepOutput
-from zoo_bridge.runner.placement import Devices
 from zoo_bridge.runner.views import ObservationBatch, ParallelView
 
 ByAgent = dict[str, Any]
 
 
 class ParallelVectorAdapter(VectorizedAdapter):
-    """Dicts by agent, each value with a leading axis of copies; see `zb.to_parallel_vector`.
+    """Dicts by agent, each value with a row for each sub-environment; see `zb.to_parallel_vector`.
 
     Attributes:
-        num_envs: The number of copies.
+        num_envs: The number of sub-environments.
         agents: All agents, always, as in `possible_agents`.
-        observation_spaces: By agent, the space of one copy; `action_spaces` likewise.
+        observation_spaces: By agent, the space of one row; `action_spaces` likewise.
         state_space: The space of one row of `state()`, if the game has a global state.
     """
 
     _ROW = "sub-environment"
 
-    def __init__(
-        self,
-        env: Env,
-        num_envs: int,
-        autoreset_mode: AutoresetMode | str = AutoresetMode.SAME_STEP,
-        *,
-        render_mode: str | None = None,
-        strict: bool = False,
-        global_state: bool = False,
-        array: str = "numpy",
-        devices: Devices = None,
-    ) -> None:
-        self._attach_copies(
-            env,
-            ParallelView(global_state=global_state),
-            num_envs,
-            autoreset_mode,
-            render_mode=render_mode,
-            strict=strict,
-            array=array,
-            devices=devices,
-        )
+    def _view(self, env: Env, global_state: bool) -> ParallelView:
+        return ParallelView(global_state)
+
+    def _declare_spaces(self, env: Env) -> None:
         self.num_envs, self.num_agents = self._runner.copies, len(env.agents)
         self.agents, self.possible_agents = list(env.agents), list(env.agents)
         # Each agent gets spaces of its own, since a space holds the generator of its samples.
         self.observation_spaces = {a: copy.deepcopy(env.observation_space(a)) for a in env.agents}
         self.action_spaces = {a: copy.deepcopy(env.action_space(a)) for a in env.agents}
-        self._row_actions = Dict(self.action_spaces)
         self._typed = {a: self._arrays.typing(s) for a, s in self.observation_spaces.items()}
         self._readers = {
             agent: ActionReader(space, f"{agent}'s action", (self.num_envs,), self._ROW)
@@ -87,18 +64,18 @@ class ParallelVectorAdapter(VectorizedAdapter):
         return of_agent(self.action_spaces, agent)
 
     def observation_space(self, agent: str) -> Space:
-        """The space of this agent's observations, with the axis of copies."""
+        """The space of this agent's observations, with all its rows."""
         return of_agent(self._batched_spaces, agent)[0]
 
     def action_space(self, agent: str) -> Space:
-        """The space of this agent's actions, with the axis of copies."""
+        """The space of this agent's actions, with all its rows."""
         return of_agent(self._batched_spaces, agent)[1]
 
     @all_or_nothing
     def reset(
         self, seed: Seeds = None, options: dict[str, Any] | None = None
     ) -> tuple[ByAgent, ByAgent]:
-        """Start all copies, or those that `options={"reset_mask": bools}` marks."""
+        """Start all sub-environments, or those that `options={"reset_mask": bools}` marks."""
         chosen = self._chosen_copies(options)
         observed = self._by_agent(self._runner.reset(seed, chosen).observed)
         self._show()
@@ -114,22 +91,19 @@ class ParallelVectorAdapter(VectorizedAdapter):
             self._add_endings(infos, output, ending)
         rewards, terminated, truncated = (
             dict(zip(self.possible_agents, columns, strict=True))
-            for columns in self._columns(*output.feedback[:3])
+            for columns in self._agent_columns(*output.feedback[:3])
         )
         return self._observations(observed), rewards, terminated, truncated, infos
 
     def state(self) -> PyTree:
-        """The global state of each copy, for a centralized critic."""
+        """The global state of each sub-environment, for a centralized critic."""
         batch = self._runner.global_state()
         return self._typed_state(self._arrays.handed(batch))
 
     def render(self) -> tuple[np.ndarray, ...] | None:
-        """A frame for each copy. The window of `"human"` shows the first."""
+        """A frame for each sub-environment. The window of `"human"` shows the first."""
         self._show()
         return tuple(self._frames(self.num_envs)) if self.render_mode == "rgb_array" else None
-
-    def close(self) -> None:
-        self._release()
 
     @functools.cached_property
     def _batched_spaces(self) -> dict[str, list[Space]]:
@@ -152,15 +126,15 @@ class ParallelVectorAdapter(VectorizedAdapter):
                 self._readers[agent].require_legal(checked[agent], mask, counts)
         return checked
 
-    def _columns(self, *parts: PyTree) -> Sequence[PyTree]:
+    def _agent_columns(self, *parts: PyTree) -> Sequence[PyTree]:
         """Arrays `[copies, agents, ...]`, alone or as infos, so that an index picks an agent."""
         if self._arrays.on_device:
             return self._arrays.handed(_unstacked_on_device(parts))
         return [_agents_first(part) for part in parts]
 
     def _by_agent(self, observed: ObservationBatch) -> ObservationBatch:
-        """In the adapter's kind of array, with `active` and `agent_info` as `_columns`."""
-        active, agent_info = self._columns(observed.active, observed.agent_info)
+        """In the adapter's kind of array, with `active` and `agent_info` as `_agent_columns`."""
+        active, agent_info = self._agent_columns(observed.active, observed.agent_info)
         rest = self._arrays.handed(observed._replace(active=None, agent_info={}, error_code=None))
         return rest._replace(active=active, agent_info=agent_info)
 
@@ -182,7 +156,7 @@ class ParallelVectorAdapter(VectorizedAdapter):
 
     def _add_endings(self, infos: ByAgent, output: StepOutput, last: dict[str, Any]) -> None:
         """As in Gymnasium, `_key` marks the rows of `key` that belong to finished copies."""
-        ended, notes = self._columns(output.feedback.ended)[0][0], {}
+        ended, notes = self._agent_columns(output.feedback.ended)[0][0], {}
         if last:
             rows = np.flatnonzero(self._arrays.to_host(ended))
             notes = spread(self._final_infos(last, rows), rows, self.num_envs)

@@ -8,13 +8,11 @@ import numpy as np
 from gymnasium import Space
 from pettingzoo import AECEnv, ParallelEnv
 
-from zoo_bridge.adapters.arrays import as_list
+from zoo_bridge.adapters.arrays import as_it_is
 from zoo_bridge.adapters.base import all_or_nothing
-from zoo_bridge.adapters.single import SingleCopyAdapter
-from zoo_bridge.core import Env
+from zoo_bridge.adapters.single import SingleCopyAdapter, Turn
+from zoo_bridge.core import Env, PyTree
 from zoo_bridge.core.errors import InvalidActionError, of_agent, unknown_id
-from zoo_bridge.core.node import PyTree
-from zoo_bridge.runner.batch import StepOutput
 from zoo_bridge.runner.views import ObservationBatch
 
 ByAgent = dict[str, Any]
@@ -26,15 +24,12 @@ class PettingZooAdapter(SingleCopyAdapter):
     _HOST_STATE: ClassVar[Mapping[str, str]] = {**SingleCopyAdapter._HOST_STATE, "agents": "agents"}
 
     def __init__(
-        self,
-        env: Env,
-        render_mode: str | None = None,
-        strict: bool = False,
-        numeric_infos: bool = False,
+        self, env: Env, render_mode: str | None, strict: bool, numeric_infos: bool
     ) -> None:
         super().__init__(env, render_mode, strict)
         self.metadata["is_parallelizable"] = not env.turn_based
         self._numeric_infos = numeric_infos
+        self._names_mover = env.turn_based and not numeric_infos
         self.np_random = np.random.default_rng()  # SuperSuit's wrappers draw from it
         self.possible_agents = list(env.agents)
         self.agents: list[str] = []
@@ -47,34 +42,30 @@ class PettingZooAdapter(SingleCopyAdapter):
     def action_space(self, agent: str) -> Space:
         return of_agent(self._action_spaces, agent)
 
-    def _start(self, seed: int | None) -> StepOutput:
-        output = super()._start(seed)
+    def _begin_episode(self, seed: int | None, options: dict[str, Any] | None) -> Turn:
+        self._check_options(options)
+        turn = self._start(seed)
+        self.agents = list(self.possible_agents)
         if seed is not None:
             self.np_random = np.random.default_rng(int(seed))
-        return output
+        return turn
 
-    def _rewards_and_flags(
-        self, output: StepOutput
-    ) -> tuple[dict[str, Any], dict[str, bool], dict[str, bool]]:
+    def _rewards_and_flags(self, turn: Turn) -> tuple[ByAgent, ByAgent, ByAgent]:
         """The live agents' rewards, terminations and truncations."""
-        reward, terminated, truncated, _ = output.feedback
-        paid, ended, cut_off = as_list(reward), terminated.tolist(), truncated.tolist()
-        rewards, terminations, truncations = {}, {}, {}
+        _, paid, ended, cut_off = turn
+        rewards, terminated, truncated = {}, {}, {}
         for agent in self.agents:
             seat = self._seats[agent]
             rewards[agent] = paid[seat]
-            terminations[agent], truncations[agent] = ended[seat], cut_off[seat]
-        return rewards, terminations, truncations
+            terminated[agent], truncated[agent] = ended[seat], cut_off[seat]
+        return rewards, terminated, truncated
 
-    def _own_keys(self, observed: ObservationBatch) -> set[str]:
-        return super()._own_keys(observed) | ({"active_agent"} if self.game.turn_based else set())
+    def _own_keys(self) -> set[str]:
+        return super()._own_keys() | ({"active_agent"} if self.game.turn_based else set())
 
-    def _final_infos(self, output: StepOutput) -> dict[str, Any]:
-        return {} if self._numeric_infos else super()._final_infos(output)
-
-    def _info(self, output: StepOutput, agent: str) -> dict[str, Any]:
-        # Flat, because TorchRL makes one tensor of each value.
-        info = super()._info(output, agent)
+    def _flat_info(self, observed: ObservationBatch, agent: str) -> dict[str, Any]:
+        """Without nested dicts, because TorchRL makes one tensor of each value."""
+        info = self._info(observed, agent, annotated=not self._numeric_infos)
         if self._numeric_infos and isinstance(info.get("action_mask"), tuple):
             del info["action_mask"]
         return dict(_flattened(info)) if info else info
@@ -95,29 +86,23 @@ class ParallelAdapter(PettingZooAdapter, ParallelEnv):
     def reset(
         self, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[ByAgent, ByAgent]:
-        self._check_options(options)
-        output = self._start(seed)
-        self.agents = list(self.possible_agents)
-        return self._observations_and_infos(output)
+        return self._observations_and_infos(self._begin_episode(seed, options)[0])
 
     @all_or_nothing
     def step(self, actions: ByAgent) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
         if self._over and isinstance(actions, Mapping) and not actions:
             return {}, {}, {}, {}, {}  # as in PettingZoo's own games; `black_death` relies on it
-        self._require_episode()
-        output = self._play(self._checked_actions(actions))
-        observations, infos = self._observations_and_infos(output)
-        rewards, terminated, truncated = self._rewards_and_flags(output)
-        self.agents = [agent for agent in self.agents if not terminated[agent] | truncated[agent]]
-        return observations, rewards, terminated, truncated, infos
-
-    def _checked_actions(self, actions: ByAgent) -> ByAgent:
-        if type(actions) is not dict or [*actions] != self._acting:
+        if self._over or type(actions) is not dict or [*actions] != self._acting:
+            self._require_episode()
             self._require_acting_agents(actions)
-        checked = {}
-        for agent in self._acting:
-            checked[agent] = self._checked(agent, actions[agent])
-        return checked
+        turn = self._play(self._checked(actions, self._acting))
+        observations, infos = self._observations_and_infos(turn[0])
+        rewards, terminated, truncated = self._rewards_and_flags(turn)
+        if self._acting == self.agents:
+            self.agents = [*self._acting]
+        else:
+            self.agents = [one for one in self.agents if not terminated[one] | truncated[one]]
+        return observations, rewards, terminated, truncated, infos
 
     def _require_acting_agents(self, actions: ByAgent) -> None:
         if not isinstance(actions, Mapping):
@@ -129,14 +114,14 @@ class ParallelAdapter(PettingZooAdapter, ParallelEnv):
         if missing := [agent for agent in self._acting if agent not in actions]:
             raise InvalidActionError(f"step needs an action for {missing}, who must act now.")
 
-    def _observations_and_infos(self, output: StepOutput) -> tuple[ByAgent, ByAgent]:
-        observed, observations, infos = output.observed, {}, {}
+    def _observations_and_infos(self, observed: ObservationBatch) -> tuple[ByAgent, ByAgent]:
+        observations, infos = {}, {}
         has_infos = observed.info or observed.agent_info or observed.mask or self._over
         for agent in self.agents:
             typed, observation = self._typed[agent], observed.observation[agent]
-            observations[agent] = typed(observation) if typed.needed else observation
-            infos[agent] = self._info(output, agent) if has_infos else {}
-        if self._acting and not (self.metadata["is_parallelizable"] or self._numeric_infos):
+            observations[agent] = observation if typed is as_it_is else typed(observation)
+            infos[agent] = self._flat_info(observed, agent) if has_infos else {}
+        if self._names_mover and self._acting:
             for info in infos.values():
                 info["active_agent"] = self._acting[0]
         return observations, infos
@@ -159,15 +144,13 @@ class AECAdapter(PettingZooAdapter, AECEnv):
 
     @all_or_nothing
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
-        self._check_options(options)
-        output = self._start(seed)
-        self.agents = list(self.possible_agents)
+        turn = self._begin_episode(seed, options)
         self._cumulative_rewards = dict.fromkeys(self.agents, 0.0)
-        self._begin_round(output)
+        self._begin_round(turn)
 
     def observe(self, agent: str) -> PyTree:
-        of_agent(self._observation_spaces, agent)
-        return copy.deepcopy(self._observation(self._runner.latest("observe"), agent))
+        typed = of_agent(self._typed, agent)
+        return copy.deepcopy(typed(self._runner.latest("observe").observed.observation[agent]))
 
     def last(self, observe: bool = True) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         self._runner.require_running("last")
@@ -189,24 +172,20 @@ class AECAdapter(PettingZooAdapter, AECEnv):
                 )
             self._was_dead_step(None)
             return
-        held = dict(self._held)
-        if agent in self._acting:
-            held[agent] = self._checked(agent, action)
+        held = self._held | self._checked({agent: action}, [agent] if agent in self._acting else [])
+        self._cumulative_rewards[agent] = 0.0
         if len(self._waiting) > 1:
             self._held = held
             self._waiting.pop(0)
-            self._cumulative_rewards[agent] = 0.0
             self._clear_rewards()
             self.agent_selection = self._waiting[0]
-            return
-        output = self._play(held)
-        self._cumulative_rewards[agent] = 0.0
-        self._begin_round(output)
+        else:
+            self._begin_round(self._play(held))
 
-    def _begin_round(self, output: StepOutput) -> None:
+    def _begin_round(self, turn: Turn) -> None:
         """Hand out a step's results, and line up the agents who choose before the next one."""
-        self.rewards, self.terminations, self.truncations = self._rewards_and_flags(output)
-        self.infos = {agent: self._info(output, agent) for agent in self.agents}
+        self.rewards, self.terminations, self.truncations = self._rewards_and_flags(turn)
+        self.infos = {agent: self._flat_info(turn[0], agent) for agent in self.agents}
         for agent, reward in self.rewards.items():
             # Not in place: a vector reward may already be in a caller's hands.
             self._cumulative_rewards[agent] = self._cumulative_rewards[agent] + reward

@@ -9,23 +9,16 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from jax import Array
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import VecMonitor
-from stable_baselines3.common.vec_env.base_vec_env import (
-    VecEnv,
-    VecEnvIndices,
-    VecEnvObs,
-    VecEnvStepReturn,
-)
+from stable_baselines3.common.vec_env import VecEnv, VecMonitor
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
-from zoo_bridge.adapters import attributes, sb3_boards, sb3_guards
+from zoo_bridge.adapters import sb3_boards, sb3_guards
 from zoo_bridge.adapters.arrays import as_list, rows
-from zoo_bridge.adapters.base import all_or_nothing
+from zoo_bridge.adapters.base import all_or_nothing, cannot_set
 from zoo_bridge.adapters.vectorized import SlotAdapter
-from zoo_bridge.core import Env, TimeStep, Wrapper, learnable
-from zoo_bridge.core.env import Actions, State
+from zoo_bridge.core import Actions, Env, PyTree, State, TimeStep, Wrapper, learnable
 from zoo_bridge.core.errors import IncompatibleError, ResetNeededError
 from zoo_bridge.core.memory import warn_of_preallocation
-from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.seeds import Seeds, seeds_per_copy
 from zoo_bridge.runner.batch import StepOutput
 from zoo_bridge.runner.placement import Devices
@@ -86,37 +79,28 @@ class SB3Adapter(SlotAdapter, VecEnv):
         self,
         env: Env,
         num_envs: int,
-        seed: int | None = None,
-        *,
-        render_mode: str | None = None,
-        strict: bool = False,
-        global_state: bool = False,
-        monitor: bool = True,
-        devices: Devices = None,
+        seed: int | None,
+        render_mode: str | None,
+        strict: bool,
+        global_state: bool,
+        monitor: bool,
+        devices: Devices,
     ) -> None:
-        SlotView.require_slots(env)
+        SlotView.require_slots(env)  # of the game's own spaces, which may differ where ours do not
         warn_of_preallocation()
-        env, view = LearnableSpaces(env), SlotView(global_state=global_state, totals=monitor)
-        self._attach_copies(
-            env,
-            view,
-            num_envs,
-            AutoresetMode.SAME_STEP,
-            render_mode=render_mode,
-            strict=strict,
-            array="numpy",
-            devices=devices,
-        )
-        self._attach_slots(env)
-        self._monitor = monitor
-        self._created = time.time()
+        self._monitor, self._created = monitor, time.time()
+        env, mode = LearnableSpaces(env), AutoresetMode.SAME_STEP
+        super().__init__(env, num_envs, mode, render_mode, strict, global_state, "numpy", devices)
         self._actions: PyTree = None
         self._next_seeds = seeds_per_copy(seed, self.num_copies)
         metadata = self.metadata
-        VecEnv.__init__(self, self.num_envs, self._slot_observation_space, self._row_actions)
+        VecEnv.__init__(self, self.num_envs, *self._slot_spaces)
         self.metadata = metadata
         sb3_guards.record_inputs(self.action_space, self)
         sb3_boards.support(self.observation_space)
+
+    def _view(self, env: Env, global_state: bool) -> SlotView:
+        return SlotView(global_state, totals=self._monitor)
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
@@ -186,7 +170,7 @@ class SB3Adapter(SlotAdapter, VecEnv):
                 endings["episode"] = self._episodes(*(total[slots] for total in feedback.totals))
             if observed.global_state is not None:
                 # As with observations: the key is for acting next, its twin for bootstrapping.
-                last, first = (self._columns(one)["global_state"] for one in (final, observed))
+                last, first = (self._info_columns(one)["global_state"] for one in (final, observed))
                 endings["terminal_global_state"] = rows(last, slots)
                 endings["global_state"] = rows(first, slots)
             finished = [infos[slot] for slot in slots.tolist()]
@@ -197,12 +181,10 @@ class SB3Adapter(SlotAdapter, VecEnv):
                 self.reset_infos[slot] = info
         return self._typed(observed.observation), feedback.reward, done, infos
 
-    def close(self) -> None:
-        self._release()
-
     def render(self, mode: str | None = None) -> np.ndarray | None:
         if self.render_mode == "human" and mode in (None, "human"):
-            return self._render_first()
+            self._show()
+            return None
         return super().render(mode)
 
     def get_images(self) -> Sequence[np.ndarray | None]:
@@ -213,7 +195,7 @@ class SB3Adapter(SlotAdapter, VecEnv):
         return [self.get_wrapper_attr(attr_name)] * len(list(self._get_indices(indices)))
 
     def set_attr(self, attr_name: str, value: object, indices: VecEnvIndices = None) -> None:
-        raise attributes.cannot_set(attr_name)
+        raise cannot_set(attr_name)
 
     def env_method(
         self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any
@@ -232,7 +214,7 @@ class SB3Adapter(SlotAdapter, VecEnv):
     ) -> list[dict[str, Any]]:
         """A dict of its own for each slot. Copying one is several times faster than building."""
         varying = {}
-        for key, column in self._columns(observed).items():
+        for key, column in self._info_columns(observed).items():
             if not isinstance(column, np.ndarray) or column.ndim > 1:
                 varying[key] = rows(column, slots)
             elif not np.count_nonzero(column != column[0]):

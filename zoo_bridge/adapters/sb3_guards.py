@@ -15,12 +15,10 @@ import jax
 from gymnasium import Space
 
 from zoo_bridge.adapters.base import Adapter, StatisticsSource
-from zoo_bridge.core import Env
+from zoo_bridge.core import Env, layers
 from zoo_bridge.core.errors import IncompatibleError
 from zoo_bridge.core.learnable import SB3_MODULES, adapters_under, is_maskable
-from zoo_bridge.core.wrapper import layers
-
-_NORMALIZER = "RunningNormalizeObservation"
+from zoo_bridge.wrappers import RunningNormalizeObservation
 
 
 def sb3_frames() -> list[FrameType]:
@@ -28,15 +26,12 @@ def sb3_frames() -> list[FrameType]:
     if "stable_baselines3" not in sys.modules:
         return []
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return [
-        frame for frame in frames if frame.f_globals.get("__name__", "").startswith(SB3_MODULES)
-    ]
+    return [one for one in frames if one.f_globals.get("__name__", "").startswith(SB3_MODULES)]
 
 
 def observation_normalizer(game: Env) -> Any:
     """The layer that keeps observation statistics, or None."""
-    found = (one for one in layers(game) if getattr(one, "_statistic", None) == "observation")
-    return next(found, None)
+    return next((one for one in layers(game) if isinstance(one, RunningNormalizeObservation)), None)
 
 
 def record_inputs(
@@ -51,7 +46,7 @@ def record_inputs(
     vars(action_space)["zoo_bridge"] = {
         "version": 1,
         "wrappers": wrappers_in_play(adapter.game),
-        "masks": use_masking and bool(jax.tree.leaves(adapter._runner.output_shapes.observed.mask)),
+        "masks": use_masking and adapter.has_masks,
         "vec_normalize": vec_normalize,
     }
 
@@ -100,7 +95,7 @@ def _check_evaluation(adapter: Adapter, model: Any, venv: Any) -> None:
         if _takes_normalized(model) and not _is_normalized_by_sb3(venv):
             raise IncompatibleError(
                 f"This model takes normalized observations, but {adapter.game!r} does not "
-                f"normalize them. Wrap it in {_NORMALIZER} too, and pass the "
+                f"normalize them. Wrap it in RunningNormalizeObservation too, and pass the "
                 "get_statistics() of the environment that the model learned on to set_statistics()."
             )
     elif _is_blank(adapter):
@@ -129,15 +124,15 @@ def _require_true_replay(model: Any) -> None:
     from stable_baselines3.common import vec_env
 
     wrapper, venv = model.get_vec_normalize_env(), model.get_env()
-    if not hasattr(model, "replay_buffer") or getattr(type(wrapper), "changes_play", True):
+    if not hasattr(model, "replay_buffer") or not hasattr(type(wrapper), "stands_for_adapter"):
         return
     while type(venv) in (vec_env.VecCheckNan, vec_env.VecMonitor, vec_env.VecVideoRecorder):
         venv = venv.venv
     if venv is not wrapper:
         raise IncompatibleError(
             f"SB3 would fill the replay buffer from inside {type(venv).__name__}, because it "
-            f"takes {_NORMALIZER} for a VecNormalize. Put VecNormalize(venv, norm_obs=False, "
-            "norm_reward=False) around all other wrappers."
+            f"takes RunningNormalizeObservation for a VecNormalize. Put VecNormalize(venv, "
+            "norm_obs=False, norm_reward=False) around all other wrappers."
         )
 
 
@@ -155,7 +150,8 @@ def _has_learned(model: object) -> bool:
 
 def _takes_normalized(model: object) -> bool:
     record = getattr(getattr(model, "action_space", None), "zoo_bridge", {})
-    return any(wrapper["name"].startswith(_NORMALIZER) for wrapper in record.get("wrappers", ()))
+    names = (wrapper["name"] for wrapper in record.get("wrappers", ()))
+    return any(name.startswith(RunningNormalizeObservation.__name__) for name in names)
 
 
 def _is_blank(adapter: Adapter) -> bool:

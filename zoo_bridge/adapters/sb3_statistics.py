@@ -15,8 +15,8 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepR
 from zoo_bridge.adapters.base import StatisticsSource
 from zoo_bridge.adapters.sb3 import SB3Adapter
 from zoo_bridge.adapters.sb3_guards import observation_normalizer
+from zoo_bridge.core import PyTree
 from zoo_bridge.core.errors import IncompatibleError, UnsupportedError
-from zoo_bridge.core.node import PyTree
 from zoo_bridge.storage.documents import Format
 from zoo_bridge.storage.files import write_atomically
 
@@ -135,13 +135,6 @@ class StatisticsAsVecNormalize(VecNormalize):
         if not (same_tree and jax.tree.all(jax.tree.map(np.array_equal, given, own))):
             self.venv.set_statistics({name: given}, frozen=True)
             self.venv._statistics_source = StatisticsSource.OTHER_ENV
-
-
-def with_statistics_shown(adapter: SB3Adapter) -> SB3Adapter:
-    """The adapter, in a wrapper with all its methods if its game keeps observation statistics."""
-    if observation_normalizer(adapter.game) is None:
-        return adapter
-    return cast(SB3Adapter, StatisticsAsVecNormalize(adapter))
 
 
 def _as_moments(statistic: Mapping[str, PyTree]) -> Moments:

@@ -12,11 +12,10 @@ from torchrl import data
 from torchrl.envs import EnvBase
 
 from zoo_bridge.adapters.parallel_vector import ByAgent, ParallelVectorAdapter
-from zoo_bridge.core import Env
+from zoo_bridge.core import Env, PyTree
 from zoo_bridge.core.env import alike
 from zoo_bridge.core.errors import UnsupportedError
 from zoo_bridge.core.masks import component_sizes
-from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import bounds
 
 _FLAGS = ("done", "terminated", "truncated")

@@ -82,20 +82,16 @@ def select(flag: Array, chosen: T, otherwise: T) -> T:
 
 def when(flag: Array, compute: Callable[[], T], otherwise: T) -> T:
     """`compute()` where `flag` is set, else `otherwise`. It is skipped if no copy's flag is."""
-    chosen = _batched_once(lambda: select(flag, compute(), otherwise))
+    # `vmap` goes over a branch or a loop several times, but remembers what it made of a `jit`.
+    chosen = jax.jit(lambda: select(flag, compute(), otherwise))
     return jax.lax.cond(any_copy(flag), chosen, lambda: otherwise)
 
 
 def repeat(advance: Callable[[Array, T], tuple[Array, T]], running: Array, carry: T) -> T:
     """Do `running, carry = advance(running, carry)` for as long as any copy is `running`."""
-    body = _batched_once(lambda both: advance(*both))
+    body = jax.jit(lambda both: advance(*both))
     first = _in_each_copy((running, carry))
     return jax.lax.while_loop(lambda both: any_copy(both[0]), body, first)[1]
-
-
-def _batched_once(function: Callable[..., T]) -> Callable[..., T]:
-    """`vmap` goes over a loop or a branch several times, but remembers what it made of a `jit`."""
-    return jax.jit(function)
 
 
 @jax.custom_batching.custom_vmap

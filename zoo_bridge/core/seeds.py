@@ -23,7 +23,7 @@ def seeds_per_copy(seed: Seeds, copies: int) -> list[int | None]:
         return list(range(first, first + copies))
     if len(seed) != copies:
         raise InvalidArgumentError(
-            f"A list of seeds needs one for each copy of the game ({copies}), not {len(seed)}."
+            f"A list of seeds needs one for each sub-environment ({copies}), not {len(seed)}."
         )
     return [None if one is None else whole_number("seed", one, minimum=0) for one in seed]
 

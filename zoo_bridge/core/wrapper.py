@@ -31,7 +31,7 @@ def _per_key(env: Env, function: Callable[..., T], *args: PyTree, key: Array) ->
     typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
     if key.ndim != (1 if typed else 2):
         raise InvalidArgumentError(
-            f"A VecEnv takes one key for each copy, not an array of shape {key.shape}. "
+            f"A VecEnv takes one key for each sub-environment, not an array of shape {key.shape}. "
             "Pass jax.random.split(key, num_envs)."
         )
     return over_copies(function)(*args, key)

@@ -1,6 +1,8 @@
 """Many small arrays as few. A call costs per array and not per byte, and so does compiling."""
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -113,7 +115,7 @@ class Packing:
         for dtype, span, places in self._blocks:
             block = self._shaped(words[span].view(dtype) if dtype.itemsize == 4 else words[span])
             for index, rows, _ in places:
-                block[rows] = self._rows(leaves[index])
+                block[rows] = self._rows(np.asarray(leaves[index]))
         return [words, *[leaves[index] for index in self._loose]]
 
     def unpack(self, buffers: Sequence[Array | np.ndarray]) -> PyTree:
@@ -126,8 +128,31 @@ class Packing:
         return self.from_blocks(blocks, buffers[1:])
 
     def fetch(self, buffers: Sequence[Array]) -> PyTree:
-        """The tree as NumPy arrays that the caller may keep and change."""
-        return self.unpack([*map(np.ndarray.copy, map(np.asarray, buffers))])
+        """The tree as NumPy arrays that the caller may keep and change. Not for `copies`.
+
+        This is `unpack` with as few calls as can be, since each step of an adapter makes them.
+        """
+        words, *leaves = map(np.ndarray.copy, map(np.asarray, buffers))
+        cuts, reshapes, in_order = self._fetching
+        for dtype, span, convert, cut in cuts:
+            block = words[span] if convert is None else convert(words[span], dtype)
+            leaves += cut(block) if cut else (block,)
+        for index, shape in reshapes:
+            leaves[index] = leaves[index].reshape(shape)
+        return self._structure.unflatten(map(leaves.__getitem__, in_order))
+
+    @functools.cached_property
+    def _fetching(self) -> tuple[list[Any], list[Any], list[int]]:
+        """How to cut each block, which parts to reshape, and how to sort them into the tree."""
+        cuts, order = [], list(self._loose)
+        for dtype, span, places in self._blocks:
+            convert = np.ndarray.view if dtype.itemsize == 4 else np.ndarray.astype
+            cut = operator.itemgetter(*(rows for _, rows, _ in places)) if places[1:] else None
+            cuts.append((dtype, span, None if dtype == np.int32 else convert, cut))
+            order += [index for index, _, _ in places]
+        shapes = [(at, self._leaves[index].shape) for at, index in enumerate(order)]
+        reshapes = [(at, shape) for at, shape in shapes[len(self._loose) :] if len(shape) != 1]
+        return cuts, reshapes, np.argsort(order).tolist()
 
     def view(self, buffers: Sequence[Array]) -> PyTree:
         """The tree as NumPy arrays that may share the buffers' memory."""

@@ -2,12 +2,14 @@
 
 import copy
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import cloudpickle
 import jax
 import numpy as np
+from gymnasium.spaces import Discrete
 from gymnasium.vector import AutoresetMode
 
 from zoo_bridge import _process
@@ -32,9 +34,10 @@ from zoo_bridge.runner.batch import StepOutput
 from zoo_bridge.runner.placement import Devices, Placement
 from zoo_bridge.runner.program import Actor, Layout, StepSummary
 from zoo_bridge.runner.state import RunnerState, Seeding
-from zoo_bridge.runner.views import View
+from zoo_bridge.runner.views import AgentView, View
 
 MAX_COPIES = 2**22
+_MOST_PLACED = 1024
 
 
 class Runner:
@@ -90,6 +93,11 @@ class Runner:
         """The shapes and dtypes of what a step returns."""
         return self._state.program.output.template
 
+    @property
+    def action_shapes(self) -> PyTree:
+        """The shapes and dtypes of what a step takes."""
+        return self._state.program.actions.template
+
     def reset(self, seed: Seeds = None, chosen: np.ndarray | None = None) -> StepOutput:
         """Reset all copies, or the `chosen` ones. Only seeding all of them starts afresh."""
         seeds = seeds_per_copy(seed, self.copies)
@@ -120,11 +128,30 @@ class Runner:
 
     def step(self, actions: PyTree) -> StepOutput:
         """Step every copy. `actions` are checked NumPy arrays, laid out as the view has them."""
-        env, leaves, program, copies, _ = self.require_running("step").synced()
-        buffers = _with_host_arguments(
-            program.step, leaves, copies, program.actions.pack_on_host(actions)
-        )
+        env, leaves, program, copies, _ = state = self.require_running("step")
+        if env.outdated:
+            env, leaves, program, copies, _ = state.synced()
+        if placed := self._placed_choices:
+            buffers = program.step(leaves, copies, placed(*map(int, actions)))
+        else:
+            packed = program.actions.pack_on_host(actions)
+            buffers = _with_host_arguments(program.step, leaves, copies, packed)
         return self._fetched(RunnerState(env, leaves, program, *buffers))
+
+    @functools.cached_property
+    def _placed_choices(self) -> Callable[..., PyTree] | None:
+        """For a single game with few joint actions, a function that keeps each on the device.
+
+        Passing a NumPy array takes a fifth of such a game's step.
+        """
+        env, split = self.env, self.placement.split
+        spaces = [env.action_space(agent) for agent in env.agents]
+        sizes = [int(space.n) if isinstance(space, Discrete) else math.inf for space in spaces]
+        count = sum(sizes) if env.turn_based else math.prod(sizes)
+        if count > _MOST_PLACED or not isinstance(self._state.program.layout.view, AgentView):
+            return None
+        remembered = functools.lru_cache(_MOST_PLACED)
+        return remembered(lambda *choices: [jax.device_put(np.array(choices, np.int32), split)])
 
     def step_on_device(self, actions: PyTree) -> tuple[StepOutput, StepSummary]:
         """Step with unchecked arrays, and leave the output on the device.
@@ -258,10 +285,12 @@ class Runner:
         for info in infos:
             if (fault := state.env.fault(info)) is not None:
                 raise fault
-        if codes is not None and np.count_nonzero(codes):
+        # Comparing bytes starts up sooner than any of NumPy's reductions.
+        if codes is not None and codes.tobytes() != bytes(codes.nbytes):
             raise validation.error(state.env, self.copies, codes)
         self._state = state
-        self._seeding = self._seeding.after_play()
+        if self._seeding.needs_entropy or self._seeding.just_seeded:
+            self._seeding = Seeding(False, self._seeding.ever_seeded)
 
     def __getstate__(self) -> dict[str, Any]:
         state = self._state

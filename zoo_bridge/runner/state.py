@@ -116,9 +116,6 @@ class Seeding(NamedTuple):
             given and len(chosen) == 1,
         )
 
-    def after_play(self) -> "Seeding":
-        return Seeding(False, self.ever_seeded) if self.needs_entropy or self.just_seeded else self
-
     def of_clone(self) -> "Seeding":
         """A clone that steps first resumes a run. One that resets first may be one of many.
 

@@ -11,10 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import stdtrit
 
-from zoo_bridge.core import Env
+from zoo_bridge.core import Env, layers
 from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, whole_number
 from zoo_bridge.core.seeds import Stream
-from zoo_bridge.core.wrapper import layers
 from zoo_bridge.policies import NormalizedPolicy, Policy, RandomPolicy, as_policy
 from zoo_bridge.policies.inputs import with_training_wrappers
 from zoo_bridge.pools import PolicySource, Population
@@ -247,8 +246,8 @@ def _outcomes(game: Env, played: Matches, seats: np.ndarray, rule: OutcomeRule) 
     if rule is not compare_returns:
         judged = jax.vmap(rule)(jnp.asarray(played.returns), jnp.asarray(seats, jnp.int32))
         outcomes = np.asarray(judged).astype(float)
-        for row in np.flatnonzero(np.isnan(outcomes)):
-            raise rule_gave_nan(played.returns[row])
+        if np.isnan(outcomes).any():
+            raise rule_gave_nan(played.returns[np.isnan(outcomes).argmax()])
         return outcomes.clip(-1, 1)
     outcomes = played.outcomes[np.arange(len(seats)), seats].astype(float)
     # Teammates that `teams=` has split share their reward, and that is no draw.

@@ -12,8 +12,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from zoo_bridge.core import Env, WrapperState
-from zoo_bridge.core.env import State
+from zoo_bridge.core import Env, State, WrapperState
 from zoo_bridge.core.errors import (
     IncompatibleError,
     InvalidArgumentError,
@@ -115,10 +114,8 @@ def play_matches(
             lineup = players.take(rows, 0, mode="clip")
             with session.starting():
                 ends = _rows(play(game, stacks, limit, lineup, positions, wanted), wanted)
-            for row in np.flatnonzero(
-                (ends.fault != Fault.NONE) | ~np.isfinite(ends.returns).all(1)
-            ):
-                end = _rows(ends, row)
+            if (failed := (ends.fault != Fault.NONE) | ~np.isfinite(ends.returns).all(1)).any():
+                end = _rows(ends, row := failed.argmax())
                 raise _error(game, stacks, players[start + row], start + int(row), end, subjects)
             parts.append(Matches(ends.returns, ends.length, ends.outcomes, ends.metrics))
     return jax.tree.map(lambda *columns: np.concatenate(columns), *parts)

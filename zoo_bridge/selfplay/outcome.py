@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from zoo_bridge.core import Env, TimeStep
+from zoo_bridge.core import Env, PyTree, TimeStep
 from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError
-from zoo_bridge.core.node import PyTree, is_key
+from zoo_bridge.core.node import is_key
 from zoo_bridge.pools.teams import Teams, agent_rows
 
 OutcomeRule = Callable[[Array, Array], Array]

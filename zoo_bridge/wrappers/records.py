@@ -8,10 +8,9 @@ import pydantic
 from gymnasium.spaces import Box
 
 from zoo_bridge import wrappers as _wrappers
-from zoo_bridge.core import Env, Wrapper
+from zoo_bridge.core import Env, Wrapper, layers
 from zoo_bridge.core.env import alike
 from zoo_bridge.core.errors import InvalidArgumentError, StorageError
-from zoo_bridge.core.wrapper import layers
 from zoo_bridge.storage.documents import json_copy
 from zoo_bridge.storage.records import Record, validate
 

@@ -6,21 +6,18 @@ from gymnasium import Space
 from jax import Array
 from numpy.typing import ArrayLike
 
-from zoo_bridge._compat import is_tracer
-from zoo_bridge.core import Env, TimeStep, Wrapper, WrapperState
-from zoo_bridge.core.env import Actions, State
+from zoo_bridge.core import Actions, Env, State, TimeStep, Wrapper, WrapperState
 from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, real_number
 from zoo_bridge.core.timestep import with_added
-from zoo_bridge.wrappers._base import refuse_outside
-from zoo_bridge.wrappers._running import WHOLE, Running, RunningWrapper, countable, merged
-from zoo_bridge.wrappers._spaces import unbounded
+from zoo_bridge.wrappers._base import StatelessWrapper, finite_array, refuse_outside, unbounded
+from zoo_bridge.wrappers.running import WHOLE, Running, RunningWrapper, countable, merged
 
 
 class NormalizeVecReward(RunningWrapper):
     """Divides rewards by the running standard deviation of the discounted return.
 
-    Each copy keeps `G = gamma * G * (1 - done) + team reward`, and the moments of `G` are shared by
-    all copies. With several teams, each agent's own return is a sample, since a zero-sum total is
+    Each sub-environment keeps `G = gamma * G * (1 - done) + team reward`, and all share the moments
+    of `G`. With several teams, each agent's own return is a sample, since a zero-sum total is
     always 0. Each objective of a vector reward has moments of its own. `Env.statistics` gives them
     under `"reward"`.
 
@@ -75,7 +72,7 @@ class NormalizeVecReward(RunningWrapper):
         return timestep.replace(reward=timestep.reward / jnp.sqrt(variance + 1e-8))
 
 
-class LinearizeReward(Wrapper):
+class LinearizeReward(StatelessWrapper):
     """Turns vector rewards `[A, K]` into scalar ones `[A]`, by a dot product with `weights`.
 
     `info["vector_reward"]` keeps the vectors, `[A, K]`; an adapter gives each agent its own.
@@ -101,20 +98,15 @@ class LinearizeReward(Wrapper):
             )
         refuse_outside(self, NormalizeVecReward, "the weights would meet rescaled objectives")
         self.annotated_info = (*env.annotated_info, "vector_reward")  # an agent gets its own row
-        self.weights = _one_for_each_objective(weights, shape)
+        if (array := finite_array(weights)) is None or array.shape != shape:
+            raise InvalidArgumentError(
+                f"weights must be {shape[0]} finite numbers, one for each objective, "
+                f"not {weights!r}."
+            )
+        self.weights = jnp.asarray(array, jnp.float32)
+        self._reward_spaces = dict.fromkeys(self.agents, unbounded(()))
 
-    def reward_space(self, agent: str) -> Space:
-        return unbounded(())
-
-    def reset(self, key: Array) -> tuple[State, TimeStep]:
-        state, timestep = self.env.reset(key)
-        return state, self._linearized(timestep)
-
-    def step(self, state: State, actions: Actions, key: Array) -> tuple[State, TimeStep]:
-        state, timestep = self.env.step(state, actions, key)
-        return state, self._linearized(timestep)
-
-    def _linearized(self, timestep: TimeStep) -> TimeStep:
+    def _map_timestep(self, timestep: TimeStep) -> TimeStep:
         vectors = {"vector_reward": timestep.reward}
         # Not a matrix product, which a GPU rounds to fewer bits.
         return timestep.replace(
@@ -122,19 +114,6 @@ class LinearizeReward(Wrapper):
             info=with_added(timestep.info, vectors),
             agent_info=with_added(timestep.agent_info, vectors),
         )
-
-
-def _one_for_each_objective(weights: ArrayLike, shape: tuple[int, ...]) -> Array:
-    problem = f"weights must be {shape[0]} finite numbers, one for each objective, not"
-    try:
-        # Traced weights come from a vmap over preferences, and have no values to check yet.
-        traced = is_tracer(weights)
-        array = weights if traced else np.asarray(weights, np.float32)
-    except (TypeError, ValueError) as error:
-        raise InvalidArgumentError(f"{problem} {weights!r}.") from error
-    if np.shape(array) != shape or not (traced or np.isfinite(array).all()):
-        raise InvalidArgumentError(f"{problem} {weights!r}.")
-    return jnp.asarray(array, jnp.float32)
 
 
 class ShapedReward(Wrapper):

@@ -8,12 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import Space
 
-from zoo_bridge.core import Env
+from zoo_bridge.core import Env, PyTree
 from zoo_bridge.core.env import alike
 from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, unknown_id
-from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import bounds, same_spaces
-from zoo_bridge.wrappers._spaces import rebuild, with_bounds
+from zoo_bridge.wrappers._base import rebuild, with_bounds
 
 
 def batchify(values: Mapping[str, PyTree], agents: Sequence[str]) -> PyTree:

@@ -17,16 +17,14 @@ from jumanji.types import StepType
 from jumanji.types import TimeStep as JumanjiStep
 
 from zoo_bridge.adapters.jumanji.stacking import batchify, is_homogenous, merge_space, unbatchify
-from zoo_bridge.core import Env, TimeStep
+from zoo_bridge.core import Env, PyTree, State, Statistics, TimeStep
 from zoo_bridge.core.batching import strongly_typed, when
-from zoo_bridge.core.env import State, Statistics
 from zoo_bridge.core.errors import IncompatibleError, InvalidActionError, UnsupportedError
 from zoo_bridge.core.masks import component_sizes
-from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import bounds, device_dtype, map_space, space_leaves
 from zoo_bridge.core.timestep import with_added
-from zoo_bridge.wrappers._spaces import in_dtype
-from zoo_bridge.wrappers.masking import shown_mask
+from zoo_bridge.wrappers._base import in_dtype
+from zoo_bridge.wrappers.observations import shown_mask
 
 
 class Observation(NamedTuple):
