@@ -12,11 +12,12 @@ import numpy as np
 from gymnasium.spaces import Dict, Tuple
 
 import zoo_bridge as zb
+from tests.export.player import run_file
 from zoo_bridge.core.errors import UnsupportedError
 from zoo_bridge.core.spaces import placeholder, random_member
 from zoo_bridge.core.wrapper import layers
 from zoo_bridge.policies import RandomPolicy
-from zoo_bridge.policies.coercion import as_greedy
+from zoo_bridge.policies.conversion import as_greedy
 
 
 class Tap(zb.Wrapper):
@@ -88,7 +89,7 @@ def named(name, space, value):
     }
 
 
-def run_file(path, episodes):
+def run_file_alone(path, episodes):
     script = Path(__file__).with_name("player.py")
     given = pickle.dumps((str(path), episodes))
     done = subprocess.run([sys.executable, script], input=given, capture_output=True, check=False)
@@ -96,7 +97,7 @@ def run_file(path, episodes):
     return pickle.loads(done.stdout)
 
 
-def assert_plays_alike(path, stack, policy, agents=None, steps=12, copies=3):
+def assert_plays_alike(path, stack, policy, agents=None, steps=12, copies=3, run=run_file):
     """The file, given the bare game's observations, decides as the policy does in `stack`."""
     game, agents = stack.unwrapped, agents or stack.agents
     shown, acting, got, odds = play(stack, policy, agents, steps, copies)
@@ -116,7 +117,7 @@ def assert_plays_alike(path, stack, policy, agents=None, steps=12, copies=3):
             rows, times = (turns == pattern).all(axis=1), np.flatnonzero(pattern)
             episodes.append([{k: x[time, rows] for k, x in inputs.items()} for time in times])
             expected += [{k: x[time, rows] for k, x in outputs.items()} for time in times]
-    for result, wanted in zip(run_file(path, episodes), expected, strict=True):
+    for result, wanted in zip(run(path, episodes), expected, strict=True):
         assert result.keys() == wanted.keys()
         for name, found in result.items():
             own = wanted[name]

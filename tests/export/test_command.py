@@ -5,7 +5,8 @@ from sb3_contrib import MaskablePPO
 
 import zoo_bridge as zb
 from tests.cli.conftest import result_of, shell  # noqa: F401
-from tests.export.episodes import assert_plays_alike, run_file
+from tests.export.episodes import assert_plays_alike
+from tests.export.player import run_file
 from tests.policies import models
 from tests.suites.pettingzoo.games import Heap
 from zoo_bridge import wrappers

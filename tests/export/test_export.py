@@ -17,7 +17,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
 import zoo_bridge as zb
-from tests.export.episodes import Noise, assert_plays_alike, run_file
+from tests.export.episodes import Noise, assert_plays_alike, run_file_alone
+from tests.export.player import run_file
 from tests.policies import models
 from zoo_bridge import wrappers
 from zoo_bridge.core.errors import InvalidArgumentError, StorageError, UnsupportedError
@@ -117,7 +118,7 @@ def test_statistics_frames_ids_padding_and_masks_are_inside(file):
         *("observation.0", "observation.1", "action_mask", "hidden_state", "agent")
     ]
     assert json.loads(exported.metadata_props[1].value) == {"agent_0": 0, "agent_1": 1}
-    assert_plays_alike(file, stack, from_sb3(model))
+    assert_plays_alike(file, stack, from_sb3(model), run=run_file_alone)
 
     session = onnxruntime.InferenceSession(file)
     given = {

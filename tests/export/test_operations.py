@@ -7,8 +7,7 @@ import onnxruntime
 import pytest
 from jax import lax
 
-from zoo_bridge.export.graph import Graph, Tensor
-from zoo_bridge.export.lowering import lower
+from zoo_bridge.export.lowering import Graph, Tensor, lower
 from zoo_bridge.policies.lookup import observation_code
 
 RANDOM = np.random.default_rng(0)

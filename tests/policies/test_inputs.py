@@ -102,6 +102,12 @@ def test_a_plain_file_without_its_statistics_is_refused(kind, tmp_path):
         from_sb3(path)
     given = from_sb3(path, vec_normalize=model.get_env())
     assert_close(probabilities(given, SEEN), probabilities(from_sb3(model), SEEN))
+    with pytest.raises(IncompatibleError, match="vec_normalize="):
+        from_sb3(path, vec_normalize=zb.to_sb3(ALONE, 2).get_statistics())  # which are none
+    moments = {"mean": np.float32([0, 1, 20]), "var": np.float32([1, 4, 9]), "count": 9.0}
+    typed = from_sb3(path, vec_normalize={"observation": moments})
+    expected = expected_probabilities(model, (SEEN - moments["mean"]) / np.float32([1, 2, 3]))
+    assert_close(probabilities(typed, SEEN), expected)
     insisted = from_sb3(path, vec_normalize=False)
     assert_close(probabilities(insisted, SEEN), expected_probabilities(model, SEEN))
 

@@ -1,4 +1,7 @@
-"""Scenarios that fork. They run in a process of their own, in which JAX never starts a thread."""
+"""Scenarios that fork. They run in a process of their own, in which JAX never starts a thread.
+
+Each works in the subfolder of its name, and prints to a log beside it.
+"""
 
 import itertools
 import os
@@ -7,6 +10,8 @@ import resource
 import signal
 import sys
 import time
+import traceback
+from contextlib import redirect_stdout
 from pathlib import Path
 
 from pools import entry, files_in, numbers, pool_of
@@ -26,7 +31,7 @@ def save_window(folder, last):
     write_pool(folder, pool_of(*entries, removed=[entry(*window(last - 1)[0]).uid]))
 
 
-def kills(folder, count):
+def kills(folder):
     def keep_saving(pipe):
         for number in itertools.count(last + 1):
             os.write(pipe, b".")
@@ -36,7 +41,7 @@ def kills(folder, count):
     start = time.perf_counter()
     save_window(folder, last)
     duration = time.perf_counter() - start
-    for _ in range(int(count)):
+    for _ in range(200):
         begun = last + saves_begun_until_killed(keep_saving, rng.uniform(0, 3 * duration))
         found = numbers(folder)
         assert found in (window(begun - 1), window(begun))
@@ -107,5 +112,16 @@ def past_the_limits(folder):
             print(error)
 
 
+def _report_to_file(scenario, folder):
+    with open(folder.with_suffix(".log"), "w") as log, redirect_stdout(log):
+        try:
+            scenario(folder)
+            print("done")
+        except Exception:
+            traceback.print_exc(file=log)
+
+
 if __name__ == "__main__":
-    globals()[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])
+    save_window(Path(sys.argv[1], "warm"), 2)  # so that no child builds pydantic's schemas
+    for scenario in (kills, no_room, writers_and_a_reader, past_the_limits):
+        os.waitpid(fork(_report_to_file, scenario, Path(sys.argv[1], scenario.__name__)), 0)

@@ -14,51 +14,40 @@ from tests.support.children import script_variables
 from zoo_bridge.core.errors import StorageError
 from zoo_bridge.pools.folder import read_weight_file, write_pool
 
-linux = pytest.mark.skipif(sys.platform != "linux", reason="forks, and sets resource limits")
+
+@pytest.fixture(scope="module")
+def outcome(tmp_path_factory):
+    """Gives the folder of a scenario in crashing.py, and the lines that it printed."""
+    if sys.platform != "linux":
+        pytest.skip("forks, and sets resource limits")
+    root, script = tmp_path_factory.mktemp("crashes"), Path(__file__).with_name("crashing.py")
+    subprocess.run([sys.executable, script, root], env=script_variables(), check=True)
+
+    def read(scenario):
+        lines = (root / f"{scenario}.log").read_text().splitlines()
+        assert lines[-1:] == ["done"], "\n".join(lines)
+        return root / scenario, lines[:-1]
+
+    return read
 
 
-def run(scenario, *arguments):
-    command = [sys.executable, Path(__file__).with_name("crashing.py"), scenario, *arguments]
-    result = subprocess.run(
-        list(map(str, command)), env=script_variables(), capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr
-    return result.stdout
-
-
-@linux
-def test_a_few_kills(tmp_path):
-    assert "saves" in run("kills", tmp_path, 10)
-
-
-@linux
-@pytest.mark.sweep
-def test_kills_at_200_random_moments(tmp_path):
-    in_the_middle = int(run("kills", tmp_path, 200).split()[0])
+def test_kills_at_200_random_moments(outcome):
+    in_the_middle = int(outcome("kills")[1][0].split()[0])
     assert in_the_middle > 0
 
 
-@linux
-def test_writes_that_the_system_cuts_short(tmp_path):
-    run("no_room", tmp_path)
-    assert numbers(tmp_path) == [("p0", 0), ("p1", 1), ("p2", 2)]
+def test_writes_that_the_system_cuts_short(outcome):
+    assert numbers(outcome("no_room")[0]) == [("p0", 0), ("p1", 1), ("p2", 2)]
 
 
-@linux
-def test_two_processes_lose_nothing_and_a_reader_sees_whole_saves(tmp_path):
-    run("writers_and_a_reader", tmp_path)
-    assert [id for id, _ in numbers(tmp_path) if id[0] == "a"] == [
-        *map("a{}".format, range(20)),
-        "a",
-    ]
+def test_two_processes_lose_nothing_and_a_reader_sees_whole_saves(outcome):
+    ids = [id for id, _ in numbers(outcome("writers_and_a_reader")[0]) if id[0] == "a"]
+    assert ids == [*map("a{}".format, range(20)), "a"]
 
 
-@linux
-def test_limits_under_a_cap_on_memory(tmp_path):
-    refusals = run("past_the_limits", tmp_path).splitlines()
-    for refusal, limit in zip(
-        refusals, ["recursion", "50,000", "16,777,216", "67,108,864"], strict=True
-    ):
+def test_limits_under_a_cap_on_memory(outcome):
+    limits = ["recursion", "50,000", "16,777,216", "67,108,864"]
+    for refusal, limit in zip(outcome("past_the_limits")[1], limits, strict=True):
         assert "limit" in refusal
         assert limit in refusal
 

@@ -1,7 +1,5 @@
 """Every kind of policy plays the same after a save and a load."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import equinox as eqx
@@ -143,18 +141,3 @@ def test_an_example_of_another_form_is_refused(tmp_path, given, cause):
     save(tmp_path, network(0))
     with pytest.raises(IncompatibleError, match=f"'it'.*{cause}"):
         read_pool(tmp_path, {"it": given()}, skip_damaged=True)
-
-
-def test_another_process_plays_an_sb3_policy_without_torch_or_pickle(tmp_path):
-    policy = save(tmp_path, from_sb3(build(PPO)))
-    script = f"""
-import sys, numpy as np
-from zoo_bridge.pools import read_policy
-unpickled = []
-sys.addaudithook(lambda event, _: event == "pickle.find_class" and unpickled.append(event))
-policy = read_policy({str(tmp_path)!r}, "it")
-print(policy.probabilities((), np.ones(5), None)[0], "torch" in sys.modules, unpickled)
-"""
-    chance, *rest = subprocess.check_output([sys.executable, "-c", script]).split()
-    assert float(chance) == pytest.approx(float(policy.probabilities((), np.ones(5), None)[0]))
-    assert rest == [b"False", b"[]"]

@@ -17,6 +17,7 @@ from zoo_bridge.policies import JaxPolicy, Policy, RandomPolicy
 from zoo_bridge.selfplay import OpponentWrapper, Population, StrategySpec
 
 ROOT = Path(__file__).parents[2]
+NETWORKS = ROOT / "tests/released/v2/networks/choices"
 GAME = Bids(steps=1, at_once=True)
 
 
@@ -222,11 +223,17 @@ def test_weights_come_from_the_specs_own_checkpoint_unless_given():
     assert bids(Population.from_spec(spec, GAME, {"4": constant(8)})) == {"3": 3, "4": 8}
 
 
-_SAVE = """
-import pickle, sys
+_ELSEWHERE = """
+import pickle, sys, numpy as np
 from tests.selfplay.bids import Bids, constant
 from zoo_bridge.policies import RandomPolicy
 from zoo_bridge.selfplay import Population
+
+unpickled = []
+sys.addaudithook(lambda event, _: event == "pickle.find_class" and unpickled.append(event))
+chances = Population.load(sys.argv[2])["masked"].probabilities((), np.ones(5), None)
+with open(sys.argv[1] + "/played", "w") as file:
+    print(chances[0], "torch" in sys.modules, unpickled, file=file)
 
 pool = Population(Bids(steps=1, at_once=True), max_size=3)
 pool.add("../first", constant(4), pinned=True, tags={"note": [1]})
@@ -243,8 +250,14 @@ sys.stdout.buffer.write(pickle.dumps(pool.spec))
 def saved_elsewhere(tmp_path_factory):
     """The folder and the spec of a pool that another process saved."""
     folder = tmp_path_factory.mktemp("pool")
-    output = subprocess.check_output([sys.executable, "-c", _SAVE, folder], cwd=ROOT)
+    output = subprocess.check_output([sys.executable, "-c", _ELSEWHERE, folder, NETWORKS], cwd=ROOT)
     return folder, lambda: pickle.loads(output)
+
+
+def test_another_process_plays_an_sb3_policy_without_torch_or_pickle(saved_elsewhere):
+    chance, *rest = (saved_elsewhere[0] / "played").read_text().split()
+    here = Population.load(NETWORKS)["masked"].probabilities((), np.ones(5), None)
+    assert (float(chance), rest) == (pytest.approx(float(here[0])), ["False", "[]"])
 
 
 def test_a_pool_loads_in_another_process(saved_elsewhere):

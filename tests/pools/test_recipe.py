@@ -70,7 +70,7 @@ def test_what_a_file_cannot_hold_is_not_left_out_in_silence(game, words, tmp_pat
         (Bids, lambda: TimeLimit(Bids()), "Bids in TimeLimit, not Bids"),
         (lambda: wrappers.TimeLimit(Bids(), 3), lambda: wrappers.TimeLimit(Bids(), 2), "wrappers"),
         (lambda: GAME.with_params(-PAYOFFS), lambda: GAME.with_params(2 * PAYOFFS), "payoffs"),
-        (lambda: zb.wrap(pgx.make("go_9x9")), lambda: pgx.make("tic_tac_toe"), "not Go"),
+        (lambda: zb.wrap(pgx.make("kuhn_poker")), lambda: pgx.make("tic_tac_toe"), "not KuhnPoker"),
     ],
 )
 def test_a_game_that_needs_code_is_recognised_when_it_is_given(make, another, words, tmp_path):

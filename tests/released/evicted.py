@@ -1,6 +1,6 @@
 """A state whose games run against opponents of every kind, none of which its pool holds any more.
 
-To pin a release, call `record` with that release on the path.
+To pin a release, call `record` and `record_hosted` with that release on the path.
 """
 
 import pickle
@@ -12,8 +12,16 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import VecNormalize
 
 import zoo_bridge as zb
+from tests.policies.models import SINE
 from zoo_bridge.core.normalizer import Normalizer
-from zoo_bridge.policies import HostPolicy, JaxPolicy, NormalizedPolicy, RandomPolicy, from_sb3
+from zoo_bridge.policies import (
+    HostPolicy,
+    JaxPolicy,
+    NormalizedPolicy,
+    RandomPolicy,
+    as_policy,
+    from_sb3,
+)
 from zoo_bridge.policies.lookup import LookupPolicy
 from zoo_bridge.selfplay import OpponentWrapper, Population
 
@@ -38,6 +46,11 @@ def _scripted(weight, observation, mask, key):
 
 def _hosted(observation):
     return int(np.abs(observation[-1]) * 9) % 3
+
+
+class _Malib:
+    def compute_action(self, observation, act_mask, evaluate, hidden_state):
+        return np.abs(observation).argmax(1) % 3
 
 
 def _recorded(**policies):
@@ -66,3 +79,11 @@ def record(file):
     wrapped = {"a": NormalizedPolicy(script, normalizer), "b": NormalizedPolicy(host, normalizer)}
     own = _recorded(script=script, host=host, **wrapped)
     Path(file).write_bytes(pickle.dumps({"known": known, "own": own}))
+
+
+def record_hosted(file):
+    """The kinds that play on the host and are instances of our classes."""
+    venv, options = VecNormalize(zb.to_sb3(GAME, 4)), {"policy_kwargs": {"net_arch": [4], **SINE}}
+    model = PPO("MlpPolicy", venv, n_steps=8, seed=0, **options).learn(8)
+    policies = {"sb3": from_sb3(model, deterministic=True), "malib": as_policy(_Malib())}
+    Path(file).write_bytes(pickle.dumps(_recorded(**policies)))

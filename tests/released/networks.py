@@ -45,7 +45,11 @@ class Everyday(BaseFeaturesExtractor):
 
 def moves(policy, space):
     """Its actions over a few steps, with fixed chance, and the probabilities if it has any."""
+    return np.concatenate([np.ravel(part) for part in _moves(policy, draw(space, 4))]).tolist()
 
+
+@jax.jit
+def _moves(policy, observations):
     def step(memory, given):
         observation, key = given
         after, action = policy.step(memory, observation, None, key)
@@ -53,8 +57,7 @@ def moves(policy, space):
             return after, [action]
         return after, [action, policy.probabilities(memory, observation, None)]
 
-    found = jax.lax.scan(step, policy.initial_memory(), (draw(space, 4), keys(4)))[1]
-    return np.concatenate([np.ravel(part) for part in found]).tolist()
+    return jax.lax.scan(step, policy.initial_memory(), (observations, keys(4)))[1]
 
 
 def _models(pool):

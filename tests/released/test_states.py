@@ -28,3 +28,10 @@ def test_the_users_code_needs_trust(recorded):
         venv.set_state(state)
     venv.set_state(state, trust=True)
     assert rewards(venv) == expected
+
+
+def test_hosted_opponents_come_back_with_their_statistics():
+    state, expected = pickle.loads((Path(__file__).parent / "v2" / "hosted.pickle").read_bytes())
+    venv = adapter()
+    venv.set_state(state, trust=True)
+    assert rewards(venv) == expected

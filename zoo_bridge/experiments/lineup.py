@@ -22,7 +22,7 @@ from zoo_bridge.core.node import is_key
 from zoo_bridge.core.seeds import Stream
 from zoo_bridge.experiments.run import RANDOM, Pools, Populations, Run
 from zoo_bridge.policies import Policy, RandomPolicy
-from zoo_bridge.policies.coercion import as_greedy
+from zoo_bridge.policies.conversion import as_greedy
 from zoo_bridge.policies.inputs import with_training_wrappers
 from zoo_bridge.pools import LATEST, GameRecipe, Population
 from zoo_bridge.pools.teams import Teams, side_index

@@ -17,9 +17,9 @@ from zoo_bridge.core.errors import (
     whole_number,
 )
 from zoo_bridge.policies.sb3.training import CRITICS
-from zoo_bridge.pools.matchmaking import MATCHMAKERS
 from zoo_bridge.pools.teams import Teams
 from zoo_bridge.selfplay.matches import MAX_EPISODES
+from zoo_bridge.selfplay.matchmaking import MATCHMAKERS
 from zoo_bridge.storage.documents import json_copy
 from zoo_bridge.storage.records import Record, validate
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from gymnasium import Space
 from jax import Array
 
-from zoo_bridge.core import Env, TimeStep, Wrapper
+from zoo_bridge.core import Env, TimeStep, Wrapper, layers
 from zoo_bridge.core.env import Actions, State, alike
 from zoo_bridge.core.errors import (
     IncompatibleError,
@@ -22,13 +22,13 @@ from zoo_bridge.core.errors import (
 )
 from zoo_bridge.core.masks import all_legal
 from zoo_bridge.core.spaces import placeholder
-from zoo_bridge.core.wrapper import layers
 from zoo_bridge.experiments.lineup import Lineup
 from zoo_bridge.experiments.sources import open_source
 from zoo_bridge.export.decision import Decision
 from zoo_bridge.policies import HostPolicy, NormalizedPolicy, Policy, as_policy
+from zoo_bridge.policies.conversion import is_sb3
 from zoo_bridge.policies.inputs import with_training_wrappers
-from zoo_bridge.policies.sb3.conversion import is_sb3
+from zoo_bridge.policies.normalized import without_normalizer
 from zoo_bridge.policies.sb3.training import training_adapter
 from zoo_bridge.selfplay import OpponentWrapper
 from zoo_bridge.storage.files import write_atomically
@@ -141,8 +141,7 @@ def _is_zip(source: object) -> bool:
 def _compiled(policy: Policy) -> Policy:
     """The policy, if it is a JAX function of its observations."""
     if isinstance(policy, HostPolicy):
-        inner = policy.policy if isinstance(policy, NormalizedPolicy) else policy
-        reason = getattr(inner, "reason", "it is a HostPolicy")
+        reason = getattr(without_normalizer(policy), "reason", "it is a HostPolicy")
         raise _refusal(f"it plays in Python, and not in JAX, because {reason}")
     if policy.reads_state:
         raise _refusal("it reads the game's state, and a file gets only observations")

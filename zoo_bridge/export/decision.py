@@ -1,9 +1,15 @@
-"""One pure function from a file's inputs to its outputs: wrappers, policy and hidden state."""
+"""One pure function from a file's inputs to its outputs: wrappers, policy and hidden state.
+
+The wrappers run as they are, around a stand-in for the game that shows a given timestep and keeps
+the actions that reach it.
+"""
 
 import contextlib
+import dataclasses
+import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,19 +18,38 @@ from gymnasium import Space
 from jax import Array
 
 from zoo_bridge._compat import used_inputs
-from zoo_bridge.core import Env
-from zoo_bridge.core.batching import select
+from zoo_bridge.core import Actions, Env, PyTree, State, StatefulWrapper, TimeStep, Wrapper, layers
+from zoo_bridge.core.batching import select, strongly_typed
 from zoo_bridge.core.errors import UnsupportedError
 from zoo_bridge.core.learnable import decode_action
-from zoo_bridge.core.node import PyTree
-from zoo_bridge.core.spaces import bounds, map_space, placeholder, random_member, space_leaves
-from zoo_bridge.export.wrappers import SplitStack, WrappedAgent
+from zoo_bridge.core.spaces import (
+    bounds,
+    device_dtype,
+    map_space,
+    placeholder,
+    random_member,
+    space_leaves,
+)
 from zoo_bridge.policies import Policy
-from zoo_bridge.policies.coercion import as_greedy
+from zoo_bridge.policies.conversion import as_greedy
+from zoo_bridge.storage.pytrees import zeros
+from zoo_bridge.wrappers import ActionRepeat, RunningNormalizeObservation
+from zoo_bridge.wrappers._base import ObservationWrapper
 
 Arrays = dict[str, Array]
 AGENT, MASK, PROBABILITIES = "agent", "action_mask", "probabilities"
 HIDDEN, NEXT_HIDDEN = "hidden_state", "next_hidden_state"
+# What a wrapper can read and a file is not given, by the fields of `_WrappedAgent._unknown`.
+_NOT_GIVEN = {
+    "action_mask": "the other agents' action masks",
+    "actions": "the other agents' actions",
+    "agent_info": "the game's infos",
+    "info": "the game's infos",
+    "key": "random numbers",
+    "observation": "the other agents' observations",
+    "raw_reward": "rewards",
+    "reward": "rewards",
+}
 
 
 class Port(NamedTuple):
@@ -48,9 +73,9 @@ class Decision:
     """
 
     def __init__(self, policy: Policy, stack: Env, agents: Sequence[str]) -> None:
-        split = SplitStack(stack)
+        split = _SplitStack(stack)
         self.game, self._repeats = split.game, split.repeats
-        self.agents = [WrappedAgent(split, agent) for agent in agents]
+        self.agents = [_WrappedAgent(split, agent) for agent in agents]
         self._actions = stack.action_space(agents[0])
         self._policy = policy.fitted(stack.observation_space(agents[0]), self._actions)
         self.inputs = _ports("observation", map(self.game.observation_space, agents))
@@ -122,7 +147,7 @@ class Decision:
             action = decode_action(self._actions, jnp.stack(best))
         return memory, action
 
-    def _own_odds(self, agent: WrappedAgent, state: PyTree, odds: Array) -> Array:
+    def _own_odds(self, agent: "_WrappedAgent", state: PyTree, odds: Array) -> Array:
         """The probabilities of the game's own choices, where wrappers may have renumbered them."""
         space, parts = self.game.action_space(agent.name), _components(odds, self._actions)
         if self._keeps_actions:
@@ -145,7 +170,7 @@ class Decision:
             ]
         )
 
-    def _inspect_policy(self, split: SplitStack) -> None:
+    def _inspect_policy(self, split: "_SplitStack") -> None:
         """Find out how to get its most likely action, and whether it has probabilities."""
         policy, first, key = self._policy, self.agents[0], jax.random.key(0)
         own = split.blank.observation[first.name], split.blank.action_mask.get(first.name)
@@ -251,3 +276,209 @@ def _unpacked(vector: Array, like: PyTree) -> PyTree:
         return vector[start:offset].reshape(jnp.shape(leaf)).astype(jnp.result_type(leaf))
 
     return jax.tree.map(next_part, like)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _StateOfTheGame:
+    """The stand-in's state. A wrapper that reads the game's own fails on it."""
+
+    last_actions: Actions
+    steps_played: Array
+
+
+class _FixedStatistics(ObservationWrapper):
+    """`RunningNormalizeObservation` with the statistics that it starts from."""
+
+    def __init__(self, running: RunningNormalizeObservation) -> None:
+        super().__init__(running.env)
+        statistics = jax.jit(lambda: running.statistics(running.reset(jax.random.key(0))[0]))()
+        self._normalizers = {one: running.normalizer(statistics, one) for one in self.agents}
+        self._observation_spaces = {one: running.observation_space(one) for one in self.agents}
+
+    def _observe(self, agent: str, timestep: TimeStep) -> PyTree:
+        return self._normalizers[agent](timestep.observation[agent])
+
+
+class _SplitStack:
+    """A stack, divided into the game and the wrappers that go into a file.
+
+    Attributes:
+        game: The layer whose observations the file takes.
+        wrappers: Those that change play, from the inside out, but for `ActionRepeat`.
+        repeats: The game's steps for which a decision holds.
+        blank: A timestep of the game that holds zeros.
+    """
+
+    def __init__(self, stack: Env) -> None:
+        self.stack = stack
+        *outer, self.game = layers(stack)
+        self.wrappers: list[Wrapper] = []
+        self.repeats = 1
+        for layer in reversed(outer):
+            self._add(layer)  # type: ignore[arg-type]
+        shapes = jax.eval_shape(self.game.reset, jax.random.key(0))[1]
+        self.blank: TimeStep = zeros(shapes)
+
+    def _add(self, layer: Wrapper) -> None:
+        name = type(layer).__name__
+        if tuple(layer.agents) != tuple(self.game.agents):  # as `Centralize` makes one of all
+            if self.wrappers or self.repeats > 1:
+                raise UnsupportedError(f"{name} changes the agents, and has wrappers inside it")
+            self.game = layer
+        elif type(layer) is ActionRepeat:
+            if any(isinstance(inner, StatefulWrapper) for inner in self.wrappers):
+                raise UnsupportedError("a wrapper with a state stands inside ActionRepeat")
+            self.repeats *= layer.repeats
+        elif isinstance(layer, RunningNormalizeObservation):
+            self.wrappers.append(_FixedStatistics(layer))
+        elif layer.changes_play:
+            if type(layer).restart is not Wrapper.restart:
+                raise UnsupportedError(f"{name} carries a state from one episode into the next")
+            self.wrappers.append(layer)
+
+
+class _WrappedAgent:
+    """What the wrappers make of one agent's observations and actions.
+
+    Its history is those arrays of the wrappers' state and of its last action that matter later.
+
+    Attributes:
+        blank_history: A history that holds zeros.
+    """
+
+    def __init__(self, split: _SplitStack, name: str) -> None:
+        self.name, self._split = name, split
+        game, blank, stack = split.game, split.blank, split.stack
+        self._idle = {agent: placeholder(stack.action_space(agent)) for agent in stack.agents}
+        given = {field: getattr(blank, field) for field in _NOT_GIVEN if hasattr(blank, field)}
+        self._unknown = {**given, "actions": self._idle, "key": jax.random.key(0)}
+        self._blank_inputs = blank.observation[name], blank.action_mask.get(name)
+        state = jax.eval_shape(self._around(blank).reset, self._unknown["key"])[0]
+        past = zeros((state, self._idle[name]))
+        self._past, self._past_tree = jax.tree.flatten(past)
+        self._kept = self._find_history()
+        self.blank_history = list(itertools.compress(self._past, self._kept))
+        if self.blank_history and game.turn_based:
+            raise UnsupportedError(
+                f"{self._names()} remember what happens while {name} waits for its turn, and a "
+                "file is called on its own turns only"
+            )
+
+    def observe(
+        self, started: Array, history: Sequence[Array], observation: PyTree, mask: Array | None
+    ) -> tuple[State, PyTree, Array | None]:
+        """The wrappers' state, and the observation and the action mask that the policy gets."""
+        kept = iter(history)
+        past = [
+            next(kept) if is_kept else x for x, is_kept in zip(self._past, self._kept, strict=True)
+        ]
+        return self._observe(started, past, observation, mask, self._unknown)
+
+    def act(self, state: State, action: PyTree) -> PyTree:
+        """The policy's action as the game gets it."""
+        return self._play(state, action, self._unknown).last_actions[self.name]
+
+    def history(self, state: State, action: PyTree) -> list[Array]:
+        return list(itertools.compress(jax.tree.leaves((state, action)), self._kept))
+
+    def try_out(self, actions: PyTree) -> PyTree:
+        """A batch of actions as the game gets them at the start of an episode."""
+
+        def play(action: PyTree) -> _StateOfTheGame:
+            start = self._around(self._split.blank).reset(self._unknown["key"])[0]
+            return self._play(start, action, self._unknown)
+
+        played = jax.jit(jax.vmap(play))(actions)
+        if np.any(played.steps_played != 1):
+            raise UnsupportedError(f"{self._names()} play several steps for one. Use ActionRepeat")
+        return played.last_actions[self.name]
+
+    def _around(self, timestep: TimeStep) -> Env:
+        """The wrappers around a stand-in that always shows `timestep`."""
+        game = self._split.game
+
+        def typed(actions: Actions) -> Actions:
+            def cast(leaf: Any, value: Array) -> Array:
+                return jnp.asarray(value).astype(device_dtype(leaf)).reshape(leaf.shape)
+
+            return {
+                one: map_space(cast, game.action_space(one), actions[one]) for one in game.agents
+            }
+
+        def reset(key: Array) -> tuple[State, TimeStep]:
+            idle = {agent: placeholder(game.action_space(agent)) for agent in game.agents}
+            return _StateOfTheGame(typed(idle), jnp.int32(0)), timestep
+
+        def step(state: _StateOfTheGame, actions: Actions, key: Array) -> tuple[State, TimeStep]:
+            return _StateOfTheGame(typed(actions), state.steps_played + 1), timestep
+
+        stack = game.replace(reset=reset, step=step)
+        for wrapper in self._split.wrappers:
+            stack = wrapper.replace(env=stack)
+        return stack
+
+    def _timestep(self, observation: PyTree, mask: Array | None, unknown: PyTree) -> TimeStep:
+        """A timestep on which this agent acts."""
+        game, blank = self._split.game, self._split.blank
+        fields = {name: value for name, value in unknown.items() if hasattr(blank, name)}
+        fields["observation"] = {**fields["observation"], self.name: observation}
+        if mask is not None:
+            fields["action_mask"] = {**fields["action_mask"], self.name: mask}
+        acting = [agent == self.name or not game.turn_based for agent in game.agents]
+        return blank.replace(**fields, acting=np.array(acting))
+
+    def _observe(
+        self,
+        started: Array,
+        past: list[Array],
+        observation: PyTree,
+        mask: Array | None,
+        unknown: PyTree,
+    ) -> tuple[State, PyTree, Array | None]:
+        stack = self._around(self._timestep(observation, mask, unknown))
+        state, action = jax.tree.unflatten(self._past_tree, past)
+        first, later = (
+            strongly_typed((state, seen.observation[self.name], seen.action_mask.get(self.name)))
+            for state, seen in (
+                stack.reset(unknown["key"]),
+                stack.step(state, {**unknown["actions"], self.name: action}, unknown["key"]),
+            )
+        )
+        return select(started, later, first)
+
+    def _play(self, state: State, action: PyTree, unknown: PyTree) -> _StateOfTheGame:
+        stack = self._around(self._split.blank)
+        state = stack.step(state, {**unknown["actions"], self.name: action}, unknown["key"])[0]
+        for wrapper in reversed(self._split.wrappers):
+            state = wrapper.inner_state(state)
+        return state
+
+    def _find_history(self) -> list[bool]:
+        """Which arrays of the past the agent's inputs and actions depend on, now or later."""
+
+        @jax.jit
+        def turn(inputs: PyTree) -> tuple[PyTree, list[Array]]:
+            past, unknown, (started, action, (observation, mask)) = inputs
+            state, *seen = self._observe(started, past, observation, mask, unknown)
+            played = self._play(state, action, unknown).last_actions[self.name]
+            return (seen, played), jax.tree.leaves((state, action))
+
+        def results(inputs: PyTree) -> PyTree:
+            now, past = turn(inputs)
+            return now, list(itertools.compress(past, kept))
+
+        inputs = self._past, self._unknown, (np.False_, self._idle[self.name], self._blank_inputs)
+        kept = [False] * len(self._past)
+        while True:
+            used = jax.tree.unflatten(jax.tree.structure(inputs), used_inputs(results, inputs))
+            if read := [name for name, part in used[1].items() if any(jax.tree.leaves(part))]:
+                raise UnsupportedError(
+                    f"{self._names()} read {_NOT_GIVEN[read[0]]}, which a file is not given"
+                )
+            if used[0] == kept:
+                return kept
+            kept = used[0]
+
+    def _names(self) -> str:
+        return f"its wrappers ({', '.join(type(one).__name__ for one in self._split.wrappers)})"

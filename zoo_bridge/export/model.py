@@ -12,8 +12,7 @@ from zoo_bridge._compat import QUICK_COMPILE, known_options
 from zoo_bridge.core.errors import UnsupportedError
 from zoo_bridge.core.spaces import bounds, device_dtype, space_leaves
 from zoo_bridge.export.decision import AGENT, HIDDEN, MASK, NEXT_HIDDEN, Decision, Port, cut
-from zoo_bridge.export.graph import Graph, Tensor
-from zoo_bridge.export.lowering import lower
+from zoo_bridge.export.lowering import Graph, Tensor, lower
 
 _ROWS, _STEPS = 8, 3  # of the check, for each agent
 # Looser than rounding on real observations, since random ones can drive a network far out.

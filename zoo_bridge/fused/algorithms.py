@@ -44,7 +44,6 @@ from zoo_bridge.policies.sb3.training import (
     INPUTS_MEMBER,
     TrainingInputs,
     critic_state_space,
-    has_masks,
 )
 from zoo_bridge.runner.placement import Placement
 
@@ -521,7 +520,7 @@ def rollout_bytes(observation_space: Space, samples: int) -> int:
 
 def _gives_masks(env: VecEnv) -> bool:
     adapter = adapter_under(env)
-    return is_masking_supported(env) if adapter is None else has_masks(adapter)
+    return is_masking_supported(env) if adapter is None else adapter.has_masks
 
 
 def _opened(path: File, mode: str) -> contextlib.AbstractContextManager[Any]:

@@ -23,13 +23,13 @@ from zoo_bridge.policies.sb3.architecture import Actions, input_name, inputs_of
 from zoo_bridge.policies.sb3.distributions import Categorical, Gaussian
 from zoo_bridge.policies.sb3.graph import Graph, UntranslatableError
 from zoo_bridge.policies.sb3.operations import Chance, LSTMState, Sequences
-from zoo_bridge.policies.sb3.stand_ins import (
+from zoo_bridge.policies.sb3.tracing import Recorder, explaining_failures, trace
+from zoo_bridge.policies.sb3.translation import (
     DistributionStandIn,
     LSTMStandIn,
     in_jax,
     observation_inputs,
 )
-from zoo_bridge.policies.sb3.tracing import Recorder, explaining_failures, trace
 from zoo_bridge.policies.torch_state import as_array
 
 Weights = Mapping[str, PyTree]

@@ -16,7 +16,7 @@ from scipy.special import expit, log_expit, logsumexp, softmax
 
 from zoo_bridge.core.errors import InvalidArgumentError, real_number, unknown_id, whole_number
 from zoo_bridge.league.table import MAX_TABLE_POLICIES, PayoffTable
-from zoo_bridge.pools.matchmaking.results import ELO_PER_LOGIT
+from zoo_bridge.selfplay.matchmaking import ELO_PER_LOGIT
 
 MAX_PROFILES = 4096
 # What an exact score counts as, and one that comes without a count.

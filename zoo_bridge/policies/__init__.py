@@ -4,31 +4,27 @@ import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from zoo_bridge.policies.base import NetworkPolicy, Policy, StateObservation
-from zoo_bridge.policies.coercion import as_policy
-from zoo_bridge.policies.host import HostPolicy, HostPolicyWarning
-from zoo_bridge.policies.malib import MalibPolicy
-from zoo_bridge.policies.normalized import NormalizedPolicy
-from zoo_bridge.policies.policy_info import (
+from zoo_bridge.policies.bandits import (
     BanditPolicyType,
     InfoFields,
     PerArmPolicyInfo,
     PolicyInfo,
     bandit_policy_uniform_mask,
+    check_no_mask_with_arm_features,
     create_bandit_policy_type_space,
     create_chosen_arm_features_info_space,
+    get_model_index,
+    get_num_actions,
     has_bandit_policy_type,
     has_chosen_arm_features,
+    masked_argmax,
     populate_policy_info,
     set_bandit_policy_type,
 )
-from zoo_bridge.policies.sb3 import from_sb3
-from zoo_bridge.policies.selection import (
-    check_no_mask_with_arm_features,
-    get_model_index,
-    get_num_actions,
-    masked_argmax,
-)
+from zoo_bridge.policies.base import NetworkPolicy, Policy, StateObservation
+from zoo_bridge.policies.conversion import as_policy, from_sb3
+from zoo_bridge.policies.host import HostPolicy, HostPolicyWarning, MalibPolicy
+from zoo_bridge.policies.normalized import NormalizedPolicy
 from zoo_bridge.policies.simple import JaxPolicy, RandomPolicy
 
 __all__ = [

@@ -7,9 +7,8 @@ from typing import Any, Self
 import numpy as np
 from gymnasium import Space
 
-from zoo_bridge.core import Env
+from zoo_bridge.core import Env, PyTree
 from zoo_bridge.core.errors import IncompatibleError
-from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import bounds, space_leaves
 
 Wrappers = Sequence[Mapping[str, Any]]  # as `wrappers_in_play` gives them
@@ -84,7 +83,7 @@ class Inputs:
     def require_scale(self, space: Space) -> None:
         """Refuse a game's observations where a model without a record shows signs of scaling."""
         reach = self.scaled_to
-        if reach and reach != common_bound([bounds(leaf) for _, leaf in space_leaves(space)]):
+        if reach and reach != common_bound(space):
             raise IncompatibleError(
                 f"The model's observations lie within ±{reach:g}, as under "
                 f"{SCALING_WRAPPERS[reach]}, and the game's are {space}. Its file has no record of "
@@ -93,11 +92,11 @@ class Inputs:
             )
 
 
-def common_bound(sides: Sequence[tuple[PyTree, PyTree]]) -> float:
-    """The key of `SCALING_WRAPPERS` that all these lower and upper bounds of floats have, or 0."""
-    floats = [(low, high) for low, high in sides if np.asarray(low).dtype.kind == "f"]
-    found = {float(x) for low, high in floats for x in np.unique([-np.min(low), -np.max(low)])}
-    found |= {float(x) for _, high in floats for x in (np.min(high), np.max(high))}
+def common_bound(space: Space) -> float:
+    """The key of `SCALING_WRAPPERS` that bounds all floats of the space on both sides, or 0."""
+    sides = (bounds(leaf) for _, leaf in space_leaves(space))
+    floats = [side for low, high in sides if low.dtype.kind == "f" for side in (-low, high)]
+    found = {float(extreme(side)) for side in floats for extreme in (np.min, np.max)}
     return found.pop() if len(found) == 1 and found <= SCALING_WRAPPERS.keys() else 0.0
 
 

@@ -8,8 +8,8 @@ from gymnasium.spaces import Discrete
 from jax import Array
 from numpy.typing import ArrayLike
 
+from zoo_bridge.core import PyTree
 from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, whole_number
-from zoo_bridge.core.node import PyTree
 from zoo_bridge.policies.base import Policy
 
 

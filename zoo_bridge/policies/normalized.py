@@ -1,6 +1,5 @@
 """A policy together with the observation statistics that it was trained under."""
 
-from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -8,8 +7,8 @@ import numpy as np
 from gymnasium import Space
 from jax import Array
 
+from zoo_bridge.core import PyTree
 from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError
-from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.normalizer import Normalizer
 from zoo_bridge.core.spaces import placeholder
 from zoo_bridge.policies.base import NetworkPolicy, Policy
@@ -74,10 +73,11 @@ class NormalizedPolicy(Policy):
     def fitted(self, observation_space: Space, action_space: Space) -> Self:
         mean = self.normalizer.mean
         try:
-            matches = _map_moments(
+            matches = jax.tree.map(
                 lambda mean, value: mean is None or mean.shape == np.shape(value),
                 mean,
                 placeholder(observation_space),
+                is_leaf=lambda mean: mean is None,
             )
         except ValueError:  # the trees differ
             matches = False
@@ -90,8 +90,9 @@ class NormalizedPolicy(Policy):
         return self.replace(policy=self.policy.fitted(seen, action_space))
 
 
-def _map_moments(function: Callable[..., PyTree], *trees: PyTree) -> PyTree:
-    return jax.tree.map(function, *trees, is_leaf=lambda moment: moment is None)
+def without_normalizer(policy: Any) -> Any:
+    """The policy inside any `NormalizedPolicy`."""
+    return without_normalizer(policy.policy) if isinstance(policy, NormalizedPolicy) else policy
 
 
 class _Traced(NormalizedPolicy):

@@ -1,4 +1,4 @@
-"""Pools: named policies, the mixture over them, the folders that store them, and matchmaking."""
+"""Pools: named policies, the mixture over them, and the folders that store them."""
 
 from zoo_bridge.pools.entries import Entry
 from zoo_bridge.pools.folder import (

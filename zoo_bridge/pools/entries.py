@@ -17,6 +17,7 @@ from zoo_bridge.core.node import is_key
 from zoo_bridge.core.spaces import placeholder
 from zoo_bridge.policies import HostPolicy, JaxPolicy, NormalizedPolicy, Policy, as_policy
 from zoo_bridge.policies.inputs import Inputs, Wrappers
+from zoo_bridge.policies.normalized import without_normalizer
 from zoo_bridge.policies.sb3.hosted import HostedSB3Policy
 from zoo_bridge.policies.sb3.network import SB3Policy
 from zoo_bridge.policies.simple import own_copy
@@ -29,9 +30,9 @@ class Entry:
     """A policy under an id. New weights under an old id make a new entry.
 
     Attributes:
-        id: The user's name for it, and the only one that a user sees.
-        serial: How compiled code names these weights: a number that its pool never uses again.
-        uid: How files name these weights, in every pool and process.
+        id: The user's name for it. It stays when the weights are replaced.
+        serial: Names these weights in compiled code, as a number that its pool never uses again.
+        uid: Names these weights in files and saved states, for every pool and process.
     """
 
     id: str
@@ -85,7 +86,12 @@ class PolicyValidator:
     def entry(self, policy_id: str, source: object, serial: int) -> Entry:
         """A frozen copy of anything that `as_policy` takes, or an error that names the id."""
         policy = as_policy(source).fitted(*self._spaces)
-        policy = self.recorded(policy_id, policy)
+        if self._wrappers is not None:
+            record, masked = policy.trained_on, self._masked is not False
+            record.require_game(self._wrappers, masked, repr(policy_id), "the pool's game")
+            is_network = isinstance(without_normalizer(policy), SB3Policy | HostedSB3Policy)
+            if is_network and record.wrappers is None:  # from now on, it has the pool's
+                policy = policy.with_inputs(Inputs(self._wrappers))
         if not isinstance(policy, HostPolicy):
             if any(map(is_key, jax.tree.leaves(policy))):
                 raise InvalidArgumentError(
@@ -100,17 +106,6 @@ class PolicyValidator:
             self._fitting.add(entry.architecture)
         require_finite(policy, Role(*self._spaces, bool(self._masked)), repr(policy_id))
         return entry
-
-    def recorded(self, policy_id: str, policy: Policy) -> Policy:
-        """The policy, if it trained in this game's wrappers. A network gets that record."""
-        if self._wrappers is None:
-            return policy
-        masked = self._masked is not False
-        policy.trained_on.require_game(self._wrappers, masked, repr(policy_id), "the pool's game")
-        is_network = isinstance(_without_normalizer(policy), SB3Policy | HostedSB3Policy)
-        if is_network and policy.trained_on.wrappers is None:
-            return policy.with_inputs(Inputs(self._wrappers))
-        return policy
 
     def meet(self, wrappers: Wrappers, masked: bool, entries: Iterable[Entry]) -> None:
         """Check what the pool holds against the game that it is to play, and all that follows."""
@@ -129,10 +124,6 @@ class PolicyValidator:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_fitting": set()}
-
-
-def _without_normalizer(policy: Policy) -> Policy:
-    return _without_normalizer(policy.policy) if isinstance(policy, NormalizedPolicy) else policy
 
 
 def require_finite(policy: Policy, role: Role, subject: str) -> None:
@@ -161,7 +152,7 @@ def require_finite(policy: Policy, role: Role, subject: str) -> None:
 
 
 def _gives_nan(policy: Policy, role: Role) -> bool:
-    if isinstance(inner := _without_normalizer(policy), HostedSB3Policy):
+    if isinstance(inner := without_normalizer(policy), HostedSB3Policy):
         return not all(np.isfinite(as_array(one)).all() for one in inner.player.parameters())
     if isinstance(inner, SB3Policy):
         blank = placeholder(role.observation_space)

@@ -28,6 +28,7 @@ from zoo_bridge.storage.files import (
     locked,
     read_limited,
     remove_partial_files,
+    require_no_link,
     write_atomically,
 )
 
@@ -175,7 +176,8 @@ def write_pool(folder: Folder, pool: PoolContents, overwrite: bool = False) -> N
             "another folder."
         )
     with locked(path):
-        _require_no_links(path)
+        for name in (MANIFEST, _WEIGHTS, _JOURNAL):
+            require_no_link(path / name)
         earlier = _read_existing(path, overwrite)
         theirs = None if overwrite else earlier
         if earlier is None:
@@ -201,15 +203,6 @@ def write_pool(folder: Folder, pool: PoolContents, overwrite: bool = False) -> N
                 _delete_unlisted(path, _read_existing(path))
             raise
         _delete_unlisted(path, ours)
-
-
-def _require_no_links(folder: Path) -> None:
-    for path in (folder / MANIFEST, folder / _WEIGHTS, folder / _JOURNAL):
-        if path.is_symlink():
-            raise StorageError(
-                f"{path} is a link, and saving would change what it points to. Put a copy in its "
-                "place, or save to another folder."
-            )
 
 
 def _require_same_pool(ours: Manifest, theirs: Manifest, folder: Path) -> None:

@@ -1,11 +1,11 @@
 """One policy as bytes: its weights as safetensors, with a JSON description in their metadata.
 
-A file names a row of `KINDS` and nothing else. Code comes only from the caller.
+A file names one of `KINDS` and nothing else. Code comes only from the caller.
 """
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,25 +28,46 @@ from zoo_bridge.policies import (
     Policy,
     RandomPolicy,
 )
+from zoo_bridge.policies.conversion import is_sb3
 from zoo_bridge.policies.inputs import Inputs
 from zoo_bridge.policies.lookup import LookupPolicy
+from zoo_bridge.policies.normalized import without_normalizer
 from zoo_bridge.policies.sb3.architecture import EXPLORATION_RATE, Architecture, Interface
-from zoo_bridge.policies.sb3.conversion import is_sb3
-from zoo_bridge.policies.sb3.graph import CONSTANT
+from zoo_bridge.policies.sb3.graph import CONSTANT, Graph
 from zoo_bridge.policies.sb3.hosted import HostedSB3Policy
 from zoo_bridge.policies.sb3.network import SB3Policy
-from zoo_bridge.policies.sb3.upgrade import upgraded_normalizer
 from zoo_bridge.policies.torch_state import read_tensors, with_tensors
-from zoo_bridge.storage.array_trees import Arrays, describe_tree, rebuild_tree
-from zoo_bridge.storage.arrays import decode_arrays, encode_arrays
+from zoo_bridge.storage import upgrade
+from zoo_bridge.storage.arrays import (
+    Arrays,
+    Description,
+    decode_arrays,
+    describe_normalizer,
+    describe_tree,
+    encode_arrays,
+    rebuild_normalizer,
+    rebuild_tree,
+    under_prefix,
+    with_prefix,
+)
 from zoo_bridge.storage.documents import Format
 from zoo_bridge.storage.records import Record
 
 # By id, what a file cannot hold: a function, an object or a policy of the same form.
 PolicySource = Mapping[str, object] | Callable[[str], object] | None
-Description = dict[str, Any]
 # Takes the words for what is needed, and returns what the caller has for this policy.
-Ask = Callable[[str], object]
+Ask = Callable[[str], Any]
+
+_BY_CLASS: dict[type, str] = {
+    RandomPolicy: "random",
+    SB3Policy: "sb3",
+    LookupPolicy: "lookup",
+    JaxPolicy: "jax",
+    HostPolicy: "function",
+    MalibPolicy: "malib",
+    HostedSB3Policy: "hosted_sb3",
+}
+KINDS = (*_BY_CLASS.values(), "normalized", "custom")
 
 
 class _Metadata(Record):
@@ -55,14 +76,6 @@ class _Metadata(Record):
     policy: dict
     keys: dict[str, str]  # JAX keys, with their generator
     bits: dict[str, str]  # floats, with their dtype
-
-
-class Kind(NamedTuple):
-    """`describe` returns JSON and adds to the arrays; `build` takes both back."""
-
-    matches: Callable[[Policy], bool]
-    describe: Callable[[Any, Arrays], Description]
-    build: Callable[[Description, Arrays, Ask], Policy]
 
 
 _FORMAT = Format("zoo_bridge policy", 2, _Metadata)
@@ -105,13 +118,18 @@ def decode_policy(
     def ask(needed: str) -> object:
         nonlocal asked
         asked = True
-        return _code_for(policy_id, policies, needed)
+        if (given := look_up(policies, policy_id)) is None:
+            raise InvalidArgumentError(
+                f"The stored policy {policy_id!r} needs {needed}, since files hold no code. "
+                f"Pass policies={{{policy_id!r}: ...}}, or a function of the id."
+            )
+        return without_normalizer(given)
 
     try:
         description, arrays = _unpack(data)
         if kind not in (None, description["kind"]):
             raise ValueError(f"it holds the kind {description['kind']!r}, not {kind!r}")
-        return _build(description, arrays, ask)
+        return _build(upgrade.policy(description, arrays, Graph.from_json), arrays, ask)
     except Exception as error:  # a file that fits its checksum can still say anything
         if asked and isinstance(error, IncompatibleError):
             raise IncompatibleError(
@@ -127,17 +145,23 @@ def decode_policy(
 
 def needs_code(policy: Policy) -> bool:
     """Whether the bytes alone cannot restore it, because it runs a function or class of a user."""
-    if isinstance(policy, NormalizedPolicy):
-        return needs_code(policy.policy)
-    return kind_of(policy) not in ("random", "sb3", "lookup")
+    return kind_of(without_normalizer(policy)) not in ("random", "sb3", "lookup")
 
 
 def kind_of(policy: Policy) -> str:
     """The name under which files know this kind of policy."""
-    for name, kind in KINDS.items():
-        if kind.matches(policy):
-            return name
-    raise InvalidArgumentError(f"Only a Policy can be stored, not {policy!r}.")
+    is_normalized = isinstance(policy, NormalizedPolicy)
+    return "normalized" if is_normalized else _BY_CLASS.get(type(policy), "custom")
+
+
+def look_up(policies: PolicySource, policy_id: str) -> object:
+    """What the user's `policies=` has for an id, or None."""
+    try:
+        return policies(policy_id) if callable(policies) else (policies or {})[policy_id]
+    except KeyError:
+        return None
+    except Exception as error:
+        raise InvalidArgumentError(f"policies= failed for {policy_id!r}: {error!r}") from error
 
 
 def _pack(description: Description, arrays: Arrays) -> bytes:
@@ -166,201 +190,106 @@ def _unpack(data: bytes) -> tuple[Description, Arrays]:
     return metadata.policy, arrays
 
 
-def _code_for(policy_id: str, policies: PolicySource, needed: str) -> object:
-    try:
-        if policies is None or isinstance(policies, Mapping):
-            given = None if policies is None else policies[policy_id]
-        else:
-            given = policies(policy_id)
-    except KeyError:
-        given = None
-    except Exception as error:
-        raise InvalidArgumentError(f"policies= failed for {policy_id!r}: {error!r}") from error
-    if given is None:
-        raise InvalidArgumentError(
-            f"The stored policy {policy_id!r} needs {needed}, since files hold no code. "
-            f"Pass policies={{{policy_id!r}: ...}}, or a function of the id."
-        )
-    return given
-
-
-def _describe(policy: Policy, arrays: Arrays) -> Description:
+def _describe(policy: Any, arrays: Arrays) -> Description:
+    """Its arrays are added to `arrays`. A file's checksum depends on the order of all this."""
     kind = kind_of(policy)
-    return {"kind": kind, **KINDS[kind].describe(policy, arrays)}
+    fields: Description = {}
+    if kind in ("function", "malib", "hosted_sb3"):
+        arrays |= with_prefix("torch.", read_tensors(policy.player))
+    match kind:
+        case "sb3":
+            arrays |= with_prefix("actor.", policy.weights)
+            fields = {"architecture": dataclasses.asdict(policy.architecture)}
+        case "hosted_sb3":
+            fields = {
+                "interface": dataclasses.asdict(policy.interface),
+                "exploration_rate": policy.exploration_rate,
+                "deterministic": policy.deterministic,
+            }
+        case "lookup":
+            tables = {name: getattr(policy, name) for name in policy.data_fields}
+            arrays |= with_prefix("table.", tables)
+            fields = {"num_actions": policy.num_actions, "start": policy.start}
+        case "normalized":
+            fields = describe_normalizer(policy.normalizer, arrays)
+            fields["policy"] = _describe(policy.policy, arrays)
+        case "jax":
+            fields = {"tree": describe_tree((policy.params, policy.memory), arrays)}
+        case "function":
+            fields = {"batched": policy.batched, "memory": describe_tree(policy.memory, arrays)}
+        case "malib":
+            fields = {"evaluate": bool(policy.evaluate)}
+        case "custom":
+            fields = {"class": type(policy).__name__, "tree": describe_tree(policy, arrays)}
+    if kind in ("sb3", "hosted_sb3"):
+        fields["inputs"] = policy.trained_on.as_json()
+        fields["normalizer"] = policy.normalizer and describe_normalizer(policy.normalizer, arrays)
+    if kind in ("jax", "function") and policy.reads_state:
+        fields["reads_state"] = True
+    return {"kind": kind, **fields}
 
 
-def _build(description: Description, arrays: Arrays, ask: Ask) -> Policy:
-    return KINDS[description["kind"]].build(description, arrays, ask)
+def _build(fields: Description, arrays: Arrays, ask: Ask) -> Policy:
+    tensors, reads_state = under_prefix("torch.", arrays), "reads_state" in fields
+    match fields["kind"]:
+        case "random":
+            return RandomPolicy()
+        case "sb3" | "hosted_sb3":
+            return _build_sb3(fields, arrays, ask).with_inputs(Inputs.from_json(fields["inputs"]))
+        case "lookup":
+            tables = under_prefix("table.", arrays)
+            return LookupPolicy(num_actions=fields["num_actions"], start=fields["start"], **tables)
+        case "normalized":
+            normalizer = rebuild_normalizer(fields, arrays)
+            return NormalizedPolicy(_build(fields["policy"], arrays, ask), normalizer)
+        case "jax":
+            needed = "a JaxPolicy with the same function and parameters of the same form"
+            given = ask("its function" if fields["tree"]["plain"] else needed)
+            given = JaxPolicy(given) if fields["tree"]["plain"] and callable(given) else given
+            _require(isinstance(given, JaxPolicy), given, needed)
+            params, memory = rebuild_tree(fields["tree"], arrays, (given.params, given.memory))
+            options = {"memory": memory, "probabilities": given._probabilities}
+            return JaxPolicy(given.apply, params, reads_state=reads_state, **options)
+        case "function":
+            given, example = ask("its Python function"), None
+            if type(given) is HostPolicy:
+                given, example = given.player, given.memory
+            _require(callable(given), given, "a function")
+            memory = rebuild_tree(fields["memory"], arrays, example)
+            options = {"memory": memory, "batched": bool(fields["batched"])}
+            return HostPolicy(with_tensors(given, tensors), reads_state=reads_state, **options)
+        case "malib":
+            given = ask("its object, which has compute_action")
+            player = given.player if isinstance(given, MalibPolicy) else given
+            return MalibPolicy(with_tensors(player, tensors), evaluate=bool(fields["evaluate"]))
+        case "custom":
+            given = ask(needed := f"a {fields['class']} with weights of the same form")
+            _require(
+                isinstance(given, Policy) and type(given).__name__ == fields["class"], given, needed
+            )
+            return jax.tree.map(
+                lambda like, leaf: jax.device_put(leaf) if isinstance(like, jax.Array) else leaf,
+                given,
+                rebuild_tree(fields["tree"], arrays, given),
+            )
+    raise ValueError(f"it has the unknown kind {fields['kind']!r}")
 
 
-def _put(arrays: Arrays, prefix: str, named: Mapping[str, np.ndarray | jax.Array]) -> None:
-    arrays.update({prefix + name: array for name, array in named.items()})
-
-
-def _get(arrays: Arrays, prefix: str) -> dict[str, Any]:
-    return {name[len(prefix) :]: array for name, array in arrays.items() if name.startswith(prefix)}
-
-
-def _wrong_type(given: object, needed: str) -> IncompatibleError:
-    return IncompatibleError(f"it is a {type(given).__name__}, and {needed} is needed")
-
-
-def _describe_normalizer(normalizer: Normalizer, arrays: Arrays) -> Description:
-    moments = normalizer.mean, normalizer.variance, normalizer.remainder
-    return {
-        "moments": describe_tree(moments, arrays),
-        "clip": str(normalizer.clip),  # it may be infinite
-        "epsilon": normalizer.epsilon,
-    }
-
-
-def _build_normalizer(description: Description, arrays: Arrays) -> Normalizer:
-    mean, variance, *remainder = rebuild_tree(description["moments"], arrays)
-    return Normalizer(mean, variance, description["clip"], description["epsilon"], *remainder)
-
-
-def _describe_inputs(policy: SB3Policy | HostedSB3Policy, arrays: Arrays) -> Description:
-    normalizer = policy.normalizer and _describe_normalizer(policy.normalizer, arrays)
-    return {"inputs": policy.trained_on.as_json(), "normalizer": normalizer}
-
-
-def _build_inputs(description: Description, arrays: Arrays) -> tuple[Inputs, Normalizer | None]:
-    if "inputs" not in description:  # version 1
-        return Inputs(), upgraded_normalizer(description["interface"], _get(arrays, "actor."))
-    normalizer = description["normalizer"] and _build_normalizer(description["normalizer"], arrays)
-    return Inputs.from_json(description["inputs"]), normalizer
-
-
-def _describe_sb3(policy: SB3Policy, arrays: Arrays) -> Description:
-    _put(arrays, "actor.", policy.weights)
-    architecture = dataclasses.asdict(policy.architecture)
-    return {"architecture": architecture, **_describe_inputs(policy, arrays)}
-
-
-def _build_sb3(description: Description, arrays: Arrays, ask: Ask) -> Policy:
-    fields, weights = description["architecture"], _get(arrays, "actor.")
-    if "inputs" not in description:
-        return SB3Policy.from_version_1(fields, weights)
-    inputs, normalizer = _build_inputs(description, arrays)
-    return SB3Policy(Architecture.from_json(fields), weights, normalizer).with_inputs(inputs)
-
-
-def _describe_lookup(policy: LookupPolicy, arrays: Arrays) -> Description:
-    tables = {name: getattr(policy, name) for name in policy.data_fields}
-    _put(arrays, "table.", {name: table for name, table in tables.items() if table is not None})
-    return {"num_actions": policy.num_actions, "start": policy.start}
-
-
-def _build_lookup(description: Description, arrays: Arrays, ask: Ask) -> Policy:
-    tables = _get(arrays, "table.")
-    return LookupPolicy(
-        num_actions=description["num_actions"], start=description["start"], **tables
-    )
-
-
-def _describe_normalized(policy: NormalizedPolicy, arrays: Arrays) -> Description:
-    normalizer = _describe_normalizer(policy.normalizer, arrays)
-    return {**normalizer, "policy": _describe(policy.policy, arrays)}
-
-
-def _build_normalized(description: Description, arrays: Arrays, ask: Ask) -> Policy:
-    def ask_for_inner(needed: str) -> object:
-        given = ask(needed)
-        while isinstance(given, NormalizedPolicy):
-            given = given.policy
-        return given
-
-    normalizer = _build_normalizer(description, arrays)
-    return NormalizedPolicy(_build(description["policy"], arrays, ask_for_inner), normalizer)
-
-
-def _flags(policy: Policy) -> Description:
-    """Only those that are set, so that other policies keep their files' checksums."""
-    return {"reads_state": True} if policy.reads_state else {}
-
-
-def _describe_jax(policy: JaxPolicy, arrays: Arrays) -> Description:
-    return {"tree": describe_tree((policy.params, policy.memory), arrays), **_flags(policy)}
-
-
-def _build_jax(description: Description, arrays: Arrays, ask: Ask) -> Policy:
-    needed = "a JaxPolicy with the same function and parameters of the same form"
-    given = ask("its function" if description["tree"]["plain"] else needed)
-    if description["tree"]["plain"] and callable(given):
-        given = JaxPolicy(given)
-    if not isinstance(given, JaxPolicy):
-        raise _wrong_type(given, needed)
-    params, memory = rebuild_tree(description["tree"], arrays, (given.params, given.memory))
-    return JaxPolicy(
-        given.apply,
-        params,
-        memory=memory,
-        probabilities=given._probabilities,
-        reads_state="reads_state" in description,
-    )
-
-
-def _describe_function(policy: HostPolicy, arrays: Arrays) -> Description:
-    _put(arrays, "torch.", read_tensors(policy.player))
-    return {
-        "batched": policy.batched,
-        "memory": describe_tree(policy.memory, arrays),
-        **_flags(policy),
-    }
-
-
-def _build_function(description: Description, arrays: Arrays, ask: Ask) -> Policy:
-    given, example = ask("its Python function"), None
-    if type(given) is HostPolicy:
-        given, example = given.player, given.memory
-    if not callable(given):
-        raise _wrong_type(given, "a function")
-    function = with_tensors(given, _get(arrays, "torch."))
-    memory = rebuild_tree(description["memory"], arrays, example)
-    return HostPolicy(
-        function,
-        batched=bool(description["batched"]),
-        memory=memory,
-        reads_state="reads_state" in description,
-    )
-
-
-def _describe_malib(policy: MalibPolicy, arrays: Arrays) -> Description:
-    _put(arrays, "torch.", read_tensors(policy.player))
-    return {"evaluate": bool(policy.evaluate)}
-
-
-def _build_malib(description: Description, arrays: Arrays, ask: Ask) -> Policy:
-    given = ask("its object, which has compute_action")
-    player = given.player if isinstance(given, MalibPolicy) else given
-    player = with_tensors(player, _get(arrays, "torch."))
-    return MalibPolicy(player, evaluate=bool(description["evaluate"]))
-
-
-def _describe_hosted(policy: HostedSB3Policy, arrays: Arrays) -> Description:
-    _put(arrays, "torch.", read_tensors(policy.player))
-    return {
-        "interface": dataclasses.asdict(policy.interface),
-        "exploration_rate": policy.exploration_rate,
-        "deterministic": policy.deterministic,
-        **_describe_inputs(policy, arrays),
-    }
-
-
-def _build_hosted(description: Description, arrays: Arrays, ask: Ask) -> Policy:
-    needed = "an SB3 model with the same custom parts"
-    given = ask(needed)
-    (inputs, normalizer), tensors = _build_inputs(description, arrays), _get(arrays, "torch.")
-    rate, deterministic = float(description["exploration_rate"]), bool(description["deterministic"])
+def _build_sb3(fields: Description, arrays: Arrays, ask: Ask) -> Policy:
+    normalizer = fields["normalizer"] and rebuild_normalizer(fields["normalizer"], arrays)
+    if fields["kind"] == "sb3":
+        architecture = Architecture.from_json(fields["architecture"])
+        return SB3Policy(architecture, under_prefix("actor.", arrays), normalizer)
+    given = ask(needed := "an SB3 model with the same custom parts")
+    tensors = under_prefix("torch.", arrays)
+    rate, greedy = float(fields["exploration_rate"]), bool(fields["deterministic"])
     if isinstance(given, SB3Policy):  # it was stored before its network could be translated
-        return _with_weights(given, tensors, rate, normalizer, deterministic).with_inputs(inputs)
-    if not (is_sb3(given) or isinstance(given, HostedSB3Policy)):
-        raise _wrong_type(given, needed)
+        return _with_weights(given, tensors, rate, normalizer, greedy)
+    _require(is_sb3(given) or isinstance(given, HostedSB3Policy), given, needed)
     like = given.player if isinstance(given, HostedSB3Policy) else getattr(given, "policy", given)
     player: Any = with_tensors(like, tensors)
-    policy = HostedSB3Policy(player, rate, normalizer, deterministic, "it was stored for torch")
-    interface = Interface.from_json(description["interface"])
-    return policy.replace(interface=interface).with_inputs(inputs)
+    policy = HostedSB3Policy(player, rate, normalizer, greedy, "it was stored for torch")
+    return policy.replace(interface=Interface.from_json(fields["interface"]))
 
 
 def _with_weights(
@@ -377,36 +306,6 @@ def _with_weights(
     return SB3Policy(architecture, weights, normalizer)
 
 
-def _describe_custom(policy: Policy, arrays: Arrays) -> Description:
-    return {"class": type(policy).__name__, "tree": describe_tree(policy, arrays)}
-
-
-def _build_custom(description: Description, arrays: Arrays, ask: Ask) -> Policy:
-    needed = f"a {description['class']} with weights of the same form"
-    given = ask(needed)
-    if not isinstance(given, Policy) or type(given).__name__ != description["class"]:
-        raise _wrong_type(given, needed)
-    return jax.tree.map(_placed_like, given, rebuild_tree(description["tree"], arrays, given))
-
-
-def _placed_like(example: object, leaf: object) -> object:
-    return jax.device_put(leaf) if isinstance(example, jax.Array) else leaf
-
-
-def _exactly(kind: type) -> Callable[[Policy], bool]:
-    return lambda policy: type(policy) is kind
-
-
-KINDS = {
-    "random": Kind(_exactly(RandomPolicy), lambda *_: {}, lambda *_: RandomPolicy()),
-    "sb3": Kind(_exactly(SB3Policy), _describe_sb3, _build_sb3),
-    "lookup": Kind(_exactly(LookupPolicy), _describe_lookup, _build_lookup),
-    "normalized": Kind(
-        lambda policy: isinstance(policy, NormalizedPolicy), _describe_normalized, _build_normalized
-    ),
-    "jax": Kind(_exactly(JaxPolicy), _describe_jax, _build_jax),
-    "function": Kind(_exactly(HostPolicy), _describe_function, _build_function),
-    "malib": Kind(_exactly(MalibPolicy), _describe_malib, _build_malib),
-    "hosted_sb3": Kind(_exactly(HostedSB3Policy), _describe_hosted, _build_hosted),
-    "custom": Kind(lambda policy: isinstance(policy, Policy), _describe_custom, _build_custom),
-}
+def _require(fits: bool, given: object, needed: str) -> None:
+    if not fits:
+        raise IncompatibleError(f"it is a {type(given).__name__}, and {needed} is needed")

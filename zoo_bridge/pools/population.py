@@ -6,12 +6,9 @@ from collections.abc import Iterator, Mapping, MutableMapping
 from functools import cached_property
 from typing import Any, Self
 
-from gymnasium import Space
-
-from zoo_bridge.core import Env
+from zoo_bridge.core import Env, Wrapper, layers
 from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, unknown_id, whole_number
-from zoo_bridge.core.wrapper import Wrapper, layers
-from zoo_bridge.policies import Policy, RandomPolicy
+from zoo_bridge.policies import Policy
 from zoo_bridge.pools.entries import Entry, PolicyValidator
 from zoo_bridge.pools.folder import Folder, PoolContents, read_manifest, read_pool, write_pool
 from zoo_bridge.pools.manifest import MANIFEST, MAX_POOL_SIZE, Manifest, StoredPolicy
@@ -23,9 +20,12 @@ from zoo_bridge.pools.spec import (
     SpecLike,
     StrategySpec,
     mixture_of,
+    new_meta_data,
     policy_for_spec,
     set_mixture,
     shares_of,
+    storable_meta_data,
+    untrained_policy,
     validate_meta_data,
 )
 from zoo_bridge.pools.teams import Role, TeamsLike, checked_teams, first_shapes
@@ -35,8 +35,6 @@ from zoo_bridge.suites.registry import as_env
 from zoo_bridge.wrappers.records import wrappers_in_play
 
 LATEST = "latest"  # the id of the snapshot that follows its learner
-# Made anew on loading: code and a path do not belong in a manifest.
-_NOT_STORED = ("policy_cls", "prob_list", "checkpoint_dir")
 
 
 class Population:
@@ -105,7 +103,7 @@ class Population:
         self.observation_space, self.action_space = spaces
         self.attachments: dict[str, Any] = dict(manifest.attachments)
         self.lost = tuple(manifest.lost)
-        self._meta_data: MutableMapping[str, Any] = _new_meta_data(manifest)
+        self._meta_data: MutableMapping[str, Any] = new_meta_data(manifest)
         self._own_mixture = manifest.mixture
         self._entries = {
             one.id: Entry(one.id, policies[one.id], serial, one.pinned, dict(one.tags), one.uid)
@@ -221,7 +219,7 @@ class Population:
             )
             for entry, share in zip(entries, shares, strict=True)
         ]
-        fields = {"policies": listed, "meta_data": _storable_meta_data(self._meta_data)}
+        fields = {"policies": listed, "meta_data": storable_meta_data(self._meta_data)}
         policies = {entry.id: entry.policy for entry in entries}
         contents = PoolContents(self._header().model_copy(update=fields), policies, self._skipped)
         # Noted first: a save that is interrupted may still have gone through.
@@ -552,11 +550,6 @@ class _ProbList(list[float]):
         return list, (list(self),)
 
 
-def untrained_policy(*, action_space: Space, **recipe: object) -> RandomPolicy:
-    """The `policy_cls` of a pool's own spec."""
-    return RandomPolicy(action_space)
-
-
 def _empty_pool(game: Env, side: str | None, role: Role, max_size: int | None) -> PoolContents:
     manifest = Manifest.model_construct(
         identifier=side or game.name,
@@ -569,26 +562,6 @@ def _empty_pool(game: Env, side: str | None, role: Role, max_size: int | None) -
         action_space=role.action_space,
     )
     return PoolContents(manifest)
-
-
-def _new_meta_data(manifest: Manifest) -> dict[str, Any]:
-    stored = {key: value for key, value in manifest.meta_data.items() if key not in _NOT_STORED}
-    kwargs = stored["kwargs"] if isinstance(stored.get("kwargs"), Mapping) else {}
-    spaces = {key: getattr(manifest, key) for key in SPACES}
-    made = {"policy_cls": untrained_policy, "kwargs": {**kwargs, **spaces}}
-    return {"experiment_tag": manifest.game, **stored, **made}
-
-
-def _storable_meta_data(meta_data: Mapping[str, Any]) -> dict[str, Any]:
-    def storable(items: Mapping[str, Any], skipped: tuple[str, ...]) -> dict[str, Any]:
-        return {
-            key: json_copy(value, f"To be saved, {key!r} in the spec's meta_data must be one that")
-            for key, value in items.items()
-            if key not in skipped
-        }
-
-    kwargs = storable(meta_data["kwargs"] or {}, SPACES)
-    return storable({**meta_data, "kwargs": kwargs}, _NOT_STORED)
 
 
 def _origin_of(spec: SpecLike) -> Manifest | None:
@@ -604,7 +577,7 @@ def _origin_of(spec: SpecLike) -> Manifest | None:
 
 
 def _require_game(recipe: GameRecipe | None, name: str | None, game: Env) -> None:
-    """A pool of format version 1 has no `recipe`, and knows only its game's `name`."""
+    """Without a `recipe`, only the game's `name` is compared."""
     differences = [None if name in (None, game.name) else f"it is {game.name}"]
     if recipe is not None:
         differences = []

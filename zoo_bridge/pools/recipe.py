@@ -16,13 +16,12 @@ import pydantic
 from numpy.typing import ArrayLike
 
 from zoo_bridge._compat import is_tracer
-from zoo_bridge.core import Env
+from zoo_bridge.core import Env, layers
 from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, UnsupportedError
-from zoo_bridge.core.wrapper import layers
+from zoo_bridge.storage import upgrade
 from zoo_bridge.storage.documents import json_copy
 from zoo_bridge.storage.records import Record, validate
 from zoo_bridge.storage.signature import OTHER_RULES, Signature, fingerprint, known_game
-from zoo_bridge.storage.upgrade import WITH_WRAPPERS
 from zoo_bridge.suites.registry import as_env, imported_as, make, names_code, unsafe_options
 from zoo_bridge.wrappers.records import (
     WrapperSpec,
@@ -152,7 +151,10 @@ class GameRecipe:
         difference = dataclasses.replace(own, wrappers=found.wrappers).difference(found)
         if difference is None:
             found = self._around(found)
-            difference = own.difference(found) or own._difference_in_version_2(found)
+            difference = own.difference(found)
+            stored = upgrade.rules_with_wrappers(own.signature, found.signature)
+            if not difference and stored and stored != fingerprint(found.env):
+                difference = OTHER_RULES
         if difference:
             raise IncompatibleError(
                 f"This folder is for {self}, and {found.id} is another game: {difference}. Give "
@@ -186,14 +188,6 @@ class GameRecipe:
             if wrapper in lacking:
                 lacking.remove(wrapper)
         return inner.wrapped(lacking)
-
-    def _difference_in_version_2(self, found: Self) -> str | None:
-        """A run of that version has a hash of its rules together with its wrappers."""
-        key = f"jax {jax.__version__}"
-        if not (self.signature and found.signature and key in found.signature.rules):
-            return None
-        stored = self.signature.rules.get(key + WITH_WRAPPERS)
-        return OTHER_RULES if stored and stored != fingerprint(found.env) else None
 
     def wrapped(self, wrappers: Sequence[WrapperSpec]) -> Self:
         """This recipe with further wrappers around its game."""

@@ -3,6 +3,7 @@
 The functions that take a `SpecLike` are not methods, because they serve MALib's own specs too.
 """
 
+import contextlib
 import copy
 import inspect
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
@@ -10,14 +11,19 @@ from typing import Any, Protocol
 
 import jax
 import numpy as np
+from gymnasium import Space
 
 from zoo_bridge.core.errors import InvalidArgumentError, unknown_id
-from zoo_bridge.policies import Policy
+from zoo_bridge.policies import Policy, RandomPolicy
 from zoo_bridge.pools.folder import read_policy
+from zoo_bridge.pools.manifest import Manifest
 from zoo_bridge.pools.mixture import Mixture
-from zoo_bridge.pools.policy_file import PolicySource
+from zoo_bridge.pools.policy_file import PolicySource, look_up
+from zoo_bridge.storage.documents import json_copy
 
 _REQUIRED_KEYS = ("policy_cls", "kwargs", "experiment_tag")
+# Made anew on loading: code and a path do not belong in a manifest.
+_NOT_STORED = ("policy_cls", "prob_list", "checkpoint_dir")
 SPACES = ("observation_space", "action_space")
 
 
@@ -195,6 +201,34 @@ def as_generator(source: np.random.Generator | jax.Array) -> np.random.Generator
         ) from error
 
 
+def untrained_policy(*, action_space: Space, **recipe: object) -> RandomPolicy:
+    """The `policy_cls` of a pool's own spec."""
+    return RandomPolicy(action_space)
+
+
+def new_meta_data(manifest: Manifest) -> dict[str, Any]:
+    """That of a pool's own spec, but for its `prob_list`."""
+    stored = {key: value for key, value in manifest.meta_data.items() if key not in _NOT_STORED}
+    kwargs = stored["kwargs"] if isinstance(stored.get("kwargs"), Mapping) else {}
+    spaces = {key: getattr(manifest, key) for key in SPACES}
+    made = {"policy_cls": untrained_policy, "kwargs": {**kwargs, **spaces}}
+    return {"experiment_tag": manifest.game, **stored, **made}
+
+
+def storable_meta_data(meta_data: Mapping[str, Any]) -> dict[str, Any]:
+    """What a manifest keeps of it."""
+
+    def storable(items: Mapping[str, Any], skipped: tuple[str, ...]) -> dict[str, Any]:
+        return {
+            key: json_copy(value, f"To be saved, {key!r} in the spec's meta_data must be one that")
+            for key, value in items.items()
+            if key not in skipped
+        }
+
+    kwargs = storable(meta_data["kwargs"] or {}, SPACES)
+    return storable({**meta_data, "kwargs": kwargs}, _NOT_STORED)
+
+
 def mixture_of(spec: SpecLike) -> Mixture:
     """What a spec says now."""
     return Mixture.checked(spec.policy_ids, spec.meta_data.get("prob_list"))
@@ -219,21 +253,14 @@ def shares_of(mixture: Mixture, identifier: str) -> dict[str, float]:
 
 def policy_for_spec(spec: SpecLike, policy_id: str, policies: PolicySource) -> object:
     """A spec's policy with its weights: from `policies`, or else from its checkpoint."""
-    try:
-        given = policies(policy_id) if callable(policies) else (policies or {})[policy_id]
-    except KeyError:
-        given = None
+    given = look_up(policies, policy_id)
     stored = "checkpoint_dir" in spec.meta_data
     if isinstance(spec, StrategySpec) and stored and inspect.isroutine(given):
         # A function is the code that goes with the stored weights.
         return spec.load_from_checkpoint(policy_id, {policy_id: given})
-    if given is not None:
-        return given
-    try:
-        if hasattr(spec, "load_from_checkpoint"):
+    if given is None and hasattr(spec, "load_from_checkpoint"):
+        with contextlib.suppress(NotImplementedError):  # as MALib's own raises
             given = spec.load_from_checkpoint(policy_id)
-    except NotImplementedError:  # as MALib's own does
-        pass
     if given is None:
         raise InvalidArgumentError(
             f"The spec holds no weights for {policy_id!r} and cannot load them. "

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import Space
 from jax import Array
 
-from zoo_bridge.core import Env, TimeStep
+from zoo_bridge.core import Env, PyTree, TimeStep, layers
 from zoo_bridge.core.env import TeamsLike, UnknownTeams, as_teams
 from zoo_bridge.core.errors import (
     IncompatibleError,
@@ -20,10 +20,8 @@ from zoo_bridge.core.errors import (
     unknown_id,
 )
 from zoo_bridge.core.masks import all_legal, full_mask
-from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.sessions import is_pure
 from zoo_bridge.core.spaces import device_dtype, map_space, placeholder, same_spaces
-from zoo_bridge.core.wrapper import layers
 from zoo_bridge.policies import HostPolicy, Policy
 from zoo_bridge.suites.registry import as_env
 from zoo_bridge.wrappers.records import has_opponents

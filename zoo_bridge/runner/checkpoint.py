@@ -10,17 +10,16 @@ import cloudpickle
 import jax
 import numpy as np
 
-from zoo_bridge.core import Env, Wrapper
-from zoo_bridge.core.env import State
+from zoo_bridge.core import Env, State, Wrapper, layers
 from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, StorageError
 from zoo_bridge.core.node import _same
 from zoo_bridge.core.sessions import Session, bare_state, is_pure, with_bare_state
-from zoo_bridge.core.wrapper import layers
 from zoo_bridge.runner.state import RunnerState
 from zoo_bridge.storage import pickles, pytrees, upgrade
 from zoo_bridge.storage.documents import Format
 
 _STATE = Format("zoo_bridge.state", 3, dict, upgrade.STATE)
+unpickle = functools.partial(pickles.load, trusted=upgrade.Unpickler)
 
 # `set_params` may change more than traced values: attributes outside `data_fields`, or the keys of
 # a dict. To find those changes, a runner keeps the layers as they were built, by their depth.
@@ -64,7 +63,9 @@ def save(state: RunnerState, originals: Originals, session: Session) -> dict[str
             saved.append({"opponents": layer._saved_opponents(games)})
         else:
             changes = _pickled_changes(originals[depth], layer) if depth in originals else None
-            saved.append({"parameters": _parameters(layer), "attributes": changes})
+            names = _parameter_names(layer).items()
+            arrays = {key: pytrees.leaves_by_path(getattr(layer, name)) for key, name in names}
+            saved.append({"parameters": arrays, "attributes": changes})
         games = layer.inner_state(games) if isinstance(layer, Wrapper) else None
     return {"config": _config(state), "layers": saved, "instances": instances, **state.arrays()}
 
@@ -78,9 +79,8 @@ def restore(
     copies = pytrees.in_containers(state.program.copies.template, saved["copies"])
     stack = layers(_as_built(state.env, originals))
     env, games = _restored(stack, saved["layers"], copies.game, trust)
-    # The saved parameters may move the limit. Version 1 stored the one from before `set_params`.
-    if not (config.get("limit_may_be_unmoved") and config["time_limit"] == own["time_limit"]):
-        _require_same(config, {"time_limit": env.time_limit})
+    limit = upgrade.time_limit(config, own["time_limit"], env.time_limit)
+    _require_same({"time_limit": limit}, {"time_limit": env.time_limit})  # parameters may move it
     arrays = {"copies": pytrees.as_dicts(copies._replace(game=games)), "output": saved["output"]}
     return state.with_buffers(([], [])).with_env(env).with_arrays(arrays)
 
@@ -91,7 +91,7 @@ def with_instances(
     """`state` once `session` holds the saved instances of a Python game. That cannot be undone."""
     if is_pure(state.env):
         return state
-    instances = pickles.load(saved["instances"], f"The state of {state.env.name}", trust)
+    instances = unpickle(saved["instances"], f"The state of {state.env.name}", trust)
     copies = state.on_host()
     games = with_bare_state(state.env, copies.game, functools.partial(session.restore, instances))
     arrays = state.arrays() | {"copies": pytrees.as_dicts(copies._replace(game=games))}
@@ -205,29 +205,23 @@ def _restored(
     layer, own = stack[0], saved[0]
     if own.get("attributes"):
         what = f"What set_params changed in {layer.name}"
-        layer = layer.replace(**pickles.load(own["attributes"], what, trust))
+        layer = layer.replace(**unpickle(own["attributes"], what, trust))
     if isinstance(layer, Wrapper):
         env, inner = _restored(stack[1:], saved[1:], layer.inner_state(games), trust)
         layer, games = layer.replace(env=env), layer.with_inner_state(games, inner)
     if isinstance(layer, HasOpponents):
         return layer._with_saved_opponents(own["opponents"], games, trust)
-    values = {
-        name: pytrees.with_leaves(
-            getattr(layer, name), own["parameters"].get(key, {}), f"{key} of {layer.name}"
-        )
-        for key, name in _parameter_names(layer).items()
-    }
+    values = {}
+    for key, name in _parameter_names(layer).items():
+        tree = getattr(layer, name)
+        arrays = upgrade.parameters(own["parameters"].get(key, {}), tree)
+        values[name] = pytrees.with_leaves(tree, arrays, f"{key} of {layer.name}")
     return layer.replace(**values), games
 
 
 def _parameter_names(layer: Env) -> dict[str, str]:
     """Its traced attributes, by the keys that they are stored under."""
     return {layer._stored_keys.get(name, name): name for name in layer._traced if name != "env"}
-
-
-def _parameters(layer: Env) -> dict[str, Any]:
-    names = _parameter_names(layer).items()
-    return {key: pytrees.leaves_by_path(getattr(layer, name)) for key, name in names}
 
 
 def _pickled_changes(old: Env, new: Env) -> bytes | None:

@@ -111,7 +111,7 @@ class SelfPlayCallback(BaseCallback):
             earlier = self.opponents.attachments.get(EARLIER_MATCHMAKER)
         if earlier is not None and isinstance(matchmaker, str):
             self.matchmaker.set_state(earlier)
-        elif earlier is not None and not self.matchmaker._results.played:
+        elif earlier is not None and not self.matchmaker._played:
             # A subclass may need more than a matchmaker of another kind has left.
             with contextlib.suppress(KeyError, InvalidArgumentError):
                 self.matchmaker.set_state(earlier)

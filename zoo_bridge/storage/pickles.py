@@ -1,4 +1,4 @@
-"""Reads the pickles inside a saved state without running what they name.
+"""Reads the pickles inside a saved state or model without running what they name.
 
 Each class or function that a pickle names becomes an inert stand-in that notes its arguments.
 Values are then built from the stand-ins by our own code, for the names that it knows.
@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Self, cast
 import jax.numpy as jnp
 import numpy as np
 
-from zoo_bridge.core.errors import StorageError, ZooBridgeError
+from zoo_bridge.core.errors import StorageError
 
 
 class Pickled:
@@ -47,32 +47,30 @@ class _InertUnpickler(pickle.Unpickler):
         return type("Pickled", (Pickled,), {"path": path})
 
 
-def load(data: bytes, what: str, trust: bool, builders: Mapping[str, Builder] | None = None) -> Any:
-    """The value in a pickle: builtins, arrays and what `builders` know, or with `trust` anything.
+def load(data: bytes, what: str, trust: bool, trusted: type[pickle.Unpickler]) -> Any:
+    """The builtins and arrays in a pickle, or with `trust` whatever `trusted` makes of it.
 
     Raises:
         StorageError: The pickle is damaged, or needs `trust`. The message begins with `what`.
     """
     try:
-        return _built(_InertUnpickler(io.BytesIO(data)).load(), {**_ARRAYS, **(builders or {})})
-    except ZooBridgeError:
-        raise
-    except Exception as error:  # a pickle can make a stand-in raise anything
+        return load_inert(data)
+    except Exception as error:
         if not trust:
-            held = (
-                error if isinstance(error, _NeedsCodeError) else "a pickle that is not plain data"
-            )
+            held = error if type(error) is _NeedsCodeError else "a pickle that is not plain data"
             raise StorageError(
                 f"{what} holds {held}, and loading that could run any code. If you trust the "
                 "state's source, call set_state(state, trust=True)."
             ) from None
     try:
-        return pickle.loads(data)
-    except Exception as error:  # and so can the user's own objects
+        return trusted(io.BytesIO(data)).load()
+    except Exception as error:  # the user's own objects can raise anything
         raise StorageError(f"{what} cannot be unpickled here: {error!r}.") from error
 
 
-def _built(tree: Any, builders: Mapping[str, Builder]) -> Any:
+def load_inert(data: bytes, builders: Mapping[str, Builder] | None = None) -> Any:
+    """Builtins, arrays and what `builders` know. Another pickle may raise any error."""
+    known = {**_ARRAYS, **(builders or {})}
     done: dict[int, Any] = {}  # a pickle may name one part many times
 
     def build(node: Any) -> Any:
@@ -85,13 +83,13 @@ def _built(tree: Any, builders: Mapping[str, Builder]) -> Any:
             return {build(key): build(value) for key, value in node.items()}
         if isinstance(node, list | tuple | set | frozenset):
             return type(node)(map(build, node))
-        if isinstance(node, Pickled) and type(node).path in builders:
-            return builders[type(node).path](node, build)
+        if isinstance(node, Pickled) and type(node).path in known:
+            return known[type(node).path](node, build)
         if isinstance(node, Pickled | type):
             raise _NeedsCodeError(f"a pickle of {cast(Pickled, node).path[:100]!r}")
         return node
 
-    return build(tree)
+    return build(_InertUnpickler(io.BytesIO(data)).load())
 
 
 def _dtype(node: Pickled, _: object) -> np.dtype:

@@ -1,4 +1,4 @@
-"""Trees of arrays as nested dicts, which outlive the classes and the buffers of one release."""
+"""A saved state's trees as nested dicts, which outlive the classes of one release."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -44,7 +44,7 @@ def fitted(template: PyTree, saved: Any, path: str = "state") -> PyTree:
         return _fitted_leaf(template, saved, path)
     if not isinstance(saved, Mapping):
         raise _misfit(f"{path} is one array there")
-    differing = (children.keys() ^ saved.keys()) - {"error_code"}  # version 1 has none
+    differing = (children.keys() ^ saved.keys()) - {"error_code"}  # a state with one is never kept
     optional = path.endswith((".info", ".agent_info", ".timestep.observation"))
     if differing and not (
         type(template) is dict and (optional or all(type(name) is int for name in differing))
@@ -68,14 +68,9 @@ def leaves_by_path(tree: PyTree) -> dict[str, np.ndarray]:
     }
 
 
-def with_leaves(
-    tree: PyTree, saved: Mapping[str, np.ndarray] | list[np.ndarray], what: str
-) -> PyTree:
-    """`tree` with arrays of any shape: those of `leaves_by_path`, or a list in their order."""
+def with_leaves(tree: PyTree, saved: Mapping[str, np.ndarray], what: str) -> PyTree:
+    """`tree` with what `leaves_by_path` gave for another like it, in arrays of any shape."""
     paths, (leaves, structure) = list(leaves_by_path(tree)), jax.tree.flatten(tree)
-    if isinstance(saved, list):
-        names = paths if len(saved) == len(paths) else map(str, range(len(saved)))
-        saved = dict(zip(names, saved, strict=True))
     if saved.keys() != set(paths):
         raise IncompatibleError(
             f"The state holds {list(saved)} as the {what}, and this environment has {paths}. "

@@ -15,8 +15,7 @@ from numpy.typing import ArrayLike
 from pydantic import Field
 
 from zoo_bridge._compat import is_tracer
-from zoo_bridge.core import Env, TimeStep, Wrapper
-from zoo_bridge.core.env import Actions, State
+from zoo_bridge.core import Actions, Env, State, TimeStep, Wrapper
 from zoo_bridge.core.node import PyTree, is_key
 from zoo_bridge.core.sessions import is_pure
 from zoo_bridge.core.spaces import bounds, placeholder, space_leaves

@@ -15,10 +15,10 @@ from zoo_bridge.experiments.folder import ExperimentFolder
 from zoo_bridge.experiments.lineup import bounded, evaluate_to_end, opponents_of
 from zoo_bridge.policies import Policy, RandomPolicy
 from zoo_bridge.pools import LATEST, Population
-from zoo_bridge.pools.matchmaking.results import performance_rating
 from zoo_bridge.pools.teams import first_shapes
 from zoo_bridge.selfplay import Evaluation
 from zoo_bridge.selfplay.matches import Matches, play_matches
+from zoo_bridge.selfplay.matchmaking import performance_rating
 from zoo_bridge.selfplay.outcome import win_flag
 from zoo_bridge.storage.files import reporting, write_atomically
 from zoo_bridge.storage.tables import csv_bytes, printable

@@ -1,7 +1,6 @@
 """What an SB3 actor is, apart from its weights. Every record is hashable and equal by value."""
 
 import dataclasses
-from collections.abc import Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -10,17 +9,17 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from jax import Array
 
+from zoo_bridge.core import PyTree
 from zoo_bridge.core.errors import IncompatibleError, UnsupportedError
 from zoo_bridge.core.learnable import learnable_action_space, learnable_observation_space
 from zoo_bridge.core.masks import component_sizes
-from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.normalizer import Normalizer
-from zoo_bridge.policies.sb3.graph import Graph
+from zoo_bridge.policies.sb3.graph import Graph, with_tuples
 
 if TYPE_CHECKING:
     from stable_baselines3.common.policies import BasePolicy
 
-EXPLORATION_RATE = "exploration rate"  # a Q-network's, among its weights
+EXPLORATION_RATE = "exploration rate"  # a Q-network's, among its stored weights
 # The torch.nn classes that a file may name, and the operation of each.
 ACTIVATIONS = {
     "Identity": None,
@@ -145,9 +144,9 @@ class Interface:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        """The inverse of `dataclasses.asdict`, after JSON has made lists of the tuples."""
-        inputs = tuple(Input(**_with_tuples(part)) for part in fields["inputs"])
-        return cls(inputs, Actions(**_with_tuples(fields["actions"])))
+        """The inverse of `dataclasses.asdict`."""
+        inputs = tuple(Input(**with_tuples(part)) for part in fields["inputs"])
+        return cls(inputs, Actions(**with_tuples(fields["actions"])))
 
     def require_statistics(self, normalizer: Normalizer | None) -> None:
         """Refuse statistics of other arrays than the actor's."""
@@ -228,16 +227,7 @@ class Architecture:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        """The inverse of `dataclasses.asdict`, after JSON has made lists of the tuples."""
+        """The inverse of `dataclasses.asdict`."""
         interface = Interface.from_json(fields["interface"])
-        graph = Graph(**_with_tuples(fields["graph"]))
-        return cls(**_with_tuples({**fields, "interface": interface, "graph": graph}))
-
-
-def _with_tuples(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: as_tuples(value) for name, value in fields.items()}
-
-
-def as_tuples(value: Any) -> Any:
-    """`value` with tuples for its lists, at any depth."""
-    return tuple(map(as_tuples, value)) if type(value) in (list, tuple) else value
+        graph = Graph.from_json(fields["graph"])
+        return cls(**with_tuples({**fields, "interface": interface, "graph": graph}))

@@ -1,5 +1,6 @@
 """Reading an SB3 `.zip` without running the pickles in it."""
 
+import ast
 import base64
 import contextlib
 import dataclasses
@@ -11,14 +12,13 @@ import os
 import re
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Box, Dict
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from scipy.special import chdtr, ndtr
@@ -35,12 +35,12 @@ from zoo_bridge.core.errors import StorageError, ZooBridgeError
 from zoo_bridge.policies.sb3.architecture import ACTIVATIONS
 from zoo_bridge.policies.sb3.graph import UntranslatableError
 from zoo_bridge.policies.sb3.grid_cnn import GridCNN
-from zoo_bridge.policies.sb3.printed_spaces import read_action_space, read_space
 from zoo_bridge.policies.sb3.training import INPUTS_MEMBER, TrainingInputs
 from zoo_bridge.storage import pickles
 
+MAX_SPACE_SIZE = 2**24
 MAX_WEIGHT_BYTES = 2**30
-# The settings hold the last observation of every copy.
+# The settings hold the last observation of every sub-environment.
 MAX_SETTINGS_BYTES = 2**28
 
 # By the module of a saved policy's class, the class that has its actor.
@@ -61,6 +61,9 @@ _TRAINING_ONLY = (
     *("critic.", "lstm_critic.", "mlp_extractor.value_net.", "value_net."),
     *("actor_target.", "critic_target.", "q_net_target.", "vf_features_extractor."),
 )
+# An entry of a printed dict, `'key': Box(...)`, or of an OrderedDict, `('key', Box(...))`.
+_ENTRY = re.compile(r"""('(?:[^'\\]|\\.){0,999}'|"(?:[^"\\]|\\.){0,999}")[:,] (\w+)\(""")
+_BOX_END = re.compile(r", (\([\d, ]*\)), (\w+)\)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,16 +75,14 @@ class Archive:
     tensors: dict[str, Tensor]
     inputs: TrainingInputs | None
 
-    def reading(self) -> AbstractContextManager[None]:
-        """A block in which any error is the file's."""
-        return _reading(self.path)
-
     def last_observations(self) -> dict[str, Any]:
         """The model's attributes that `shows_vec_normalize` reads."""
         found = {"buffer_size": self.data["buffer_size"]} if "buffer_size" in self.data else {}
         for name in ("_last_obs", "_last_original_obs"):
             if isinstance(field := self.data.get(name), dict):
-                found[name] = _arrays_in(base64.b64decode(field[":serialized:"]))
+                found[name], data = np.zeros(0), base64.b64decode(field[":serialized:"])
+                with contextlib.suppress(Exception):  # if it is no array, it still counts as there
+                    found[name] = pickles.load_inert(data)
         return found
 
     @property
@@ -93,7 +94,8 @@ class Archive:
 
 
 @contextlib.contextmanager
-def _reading(path: object) -> Iterator[None]:
+def reading(path: object) -> Iterator[None]:
+    """A block in which any error is the file's."""
     try:
         yield
     except ZooBridgeError:
@@ -108,12 +110,12 @@ def _reading(path: object) -> Iterator[None]:
 def open_archive(given: str | os.PathLike[str]) -> Archive:
     """Read a saved model, whose suffix may be left out."""
     path = Path(given)
-    with _reading(path):
+    with reading(path):
         if not path.is_file():
             path = Path(f"{path}.zip")
         if not path.is_file():
             raise StorageError(f"There is no file {os.fspath(given)!r}, with or without '.zip'.")
-    with _reading(path), zipfile.ZipFile(path) as archive:
+    with reading(path), zipfile.ZipFile(path) as archive:
         data = dict(json.loads(_member(archive, "data", MAX_SETTINGS_BYTES)))
         weights = io.BytesIO(_member(archive, "policy.pth", MAX_WEIGHT_BYTES))
         if zipfile.is_zipfile(weights):  # torch's format is itself an archive
@@ -132,7 +134,7 @@ def open_archive(given: str | os.PathLike[str]) -> Archive:
 
 def read_inputs(file: Path | IO[bytes]) -> TrainingInputs | None:
     """What a model of ours has saved of its wrappers and their statistics."""
-    with _reading(getattr(file, "name", "The file")), zipfile.ZipFile(file) as archive:
+    with reading(getattr(file, "name", "The file")), zipfile.ZipFile(file) as archive:
         if INPUTS_MEMBER not in archive.namelist():
             return None
         return TrainingInputs.decode(_member(archive, INPUTS_MEMBER, MAX_WEIGHT_BYTES))
@@ -167,30 +169,27 @@ def rebuild_policy(archive: Archive) -> BasePolicy:
     Raises:
         UntranslatableError: The readable fields and the tensors do not describe one.
     """
-    with archive.reading():
-        data, settings = archive.data, archive.data["policy_kwargs"]
-        module = data["policy_class"].get("__module__")
-        if module not in _POLICIES:
-            raise UntranslatableError(f"its policy class comes from {module}")
-        seen, done = read_space(data["observation_space"]), read_action_space(data["action_space"])
-        kind, tensors = _POLICIES[module], _actor_tensors(archive.tensors)
-        if "lstm_actor.weight_ih_l0" in tensors:
-            kind = RecurrentActorCriticPolicy
-        elif kind is ActorCriticPolicy and len(tensors["action_net.bias"]) == 2 * getattr(
-            done, "n", 0
-        ):
-            kind = MaskableActorCriticPolicy  # which has two logits for each bit
-        options = _layers(kind, tensors, settings) | _extractor(seen, tensors, settings)
-        with torch.random.fork_rng(devices=[]), _NoLargerThan(tensors):
-            policy = kind(seen, done, lambda _: 0.0, **options)
-        own = _actor_tensors(policy.state_dict())
-        differing = {(name, one.shape) for name, one in own.items()} ^ {
-            (name, one.shape) for name, one in tensors.items()
-        }
-        if differing:
-            raise UntranslatableError(f"its tensor {min(differing)[0]} fits no stock policy")
-        policy.load_state_dict(tensors, strict=False)
-        return policy
+    data, settings = archive.data, archive.data["policy_kwargs"]
+    module = data["policy_class"].get("__module__")
+    if module not in _POLICIES:
+        raise UntranslatableError(f"its policy class comes from {module}")
+    seen, done = _read_space(data["observation_space"]), _read_action_space(data["action_space"])
+    kind, tensors = _POLICIES[module], _actor_tensors(archive.tensors)
+    if "lstm_actor.weight_ih_l0" in tensors:
+        kind = RecurrentActorCriticPolicy
+    elif kind is ActorCriticPolicy and len(tensors["action_net.bias"]) == 2 * getattr(done, "n", 0):
+        kind = MaskableActorCriticPolicy  # which has two logits for each bit
+    options = _layers(kind, tensors, settings) | _extractor(seen, tensors, settings)
+    with torch.random.fork_rng(devices=[]), _NoLargerThan(tensors):
+        policy = kind(seen, done, lambda _: 0.0, **options)
+    own = _actor_tensors(policy.state_dict())
+    differing = {(name, one.shape) for name, one in own.items()} ^ {
+        (name, one.shape) for name, one in tensors.items()
+    }
+    if differing:
+        raise UntranslatableError(f"its tensor {min(differing)[0]} fits no stock policy")
+    policy.load_state_dict(tensors, strict=False)
+    return policy
 
 
 def _actor_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -294,7 +293,7 @@ def unpickle_policy(archive: Archive) -> BasePolicy:
     from stable_baselines3.common.save_util import json_to_data
 
     needed = ("policy_class", "observation_space", "action_space", "policy_kwargs")
-    with archive.reading(), torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]):
         data = json_to_data(json.dumps({name: archive.data[name] for name in needed}))
         build, observation_space, action_space, settings = (data[name] for name in needed)
         if archive.data.get("use_sde"):
@@ -352,9 +351,83 @@ def _looks_normalized(space: Box, original: np.ndarray, last: np.ndarray) -> boo
     return not (one_step_apart or too_small) and bool(chance_to_fit > 0.02)
 
 
-def _arrays_in(data: bytes) -> Any:
-    """The array, or dict of arrays, that a pickle holds. None of its code runs."""
-    try:
-        return pickles.load(data, "It", trust=False)
-    except StorageError:  # it is no array, so it shows nothing but that it is there
-        return np.zeros(0)
+def _read_space(fields: dict[str, Any]) -> Space:
+    """A saved space, from the readable fields that SB3 writes beside its pickle.
+
+    Of a large Box of observations, the bounds are only its printed extremes.
+    """
+    if _space_kind(fields) != "Dict":
+        return _array_space(_space_kind(fields), fields)
+    text = fields["spaces"]
+    entries = list(_ENTRY.finditer(text))
+    ends = [entry.start() for entry in entries[1:]] + [len(text)]
+    parts = [
+        (
+            ast.literal_eval(entry[1]),
+            _array_space(entry[2], _printed_fields(entry[2], text[entry.end() : end])),
+        )
+        for entry, end in zip(entries, ends, strict=True)
+    ]
+    return Dict(parts)  # a list keeps its order
+
+
+def _read_action_space(fields: dict[str, Any]) -> Space:
+    """A saved action space, whose bounds have to be exact."""
+    space = _read_space(fields)
+    if isinstance(space, Box):
+        _numbers(fields["low"] + fields["high"])
+        if not space.is_bounded():
+            raise UntranslatableError("the bounds of its actions are not finite")
+    return space
+
+
+def _space_kind(fields: dict[str, Any]) -> str:
+    match = re.fullmatch(r"<class 'gym(?:nasium)?\.spaces\.\w+\.(\w+)'>", fields[":type:"])
+    if match is None:
+        raise UntranslatableError(f"one of its spaces is a {fields[':type:']}")
+    return match[1]
+
+
+def _printed_fields(kind: str, arguments: str) -> dict[str, Any]:
+    """The fields of a space that is known only as `kind(arguments`."""
+    if kind == "Box" and (end := _BOX_END.search(arguments)):
+        low, high = arguments[: end.start()].split(",")
+        return {"low": low, "high": high, "shape": ast.literal_eval(end[1]), "dtype": end[2]}
+    first = arguments.partition(")")[0]
+    if kind == "MultiBinary":
+        return {"shape": [int(size) for size in re.findall(r"\d+", first)]}
+    return dict.fromkeys(("n", "nvec"), first.partition(",")[0])
+
+
+def _array_space(kind: str, fields: dict[str, Any]) -> Space:
+    if kind in ("Discrete", "MultiDiscrete"):
+        choices = _sizes(_numbers(fields["n" if kind == "Discrete" else "nvec"]))
+        return Discrete(choices[0]) if kind == "Discrete" else MultiDiscrete([*choices])
+    if kind not in ("Box", "MultiBinary"):
+        raise UntranslatableError(f"one of its spaces is a {kind}")
+    shape = _sizes(fields["_shape" if "_shape" in fields else "shape"])
+    if math.prod(shape) > MAX_SPACE_SIZE:
+        raise UntranslatableError(f"it has a space of shape {shape}")
+    if kind == "MultiBinary":
+        return MultiBinary(shape[0] if len(shape) == 1 else shape)
+    dtype, sides = np.dtype(fields["dtype"]), []
+    for side, extreme in (("low", min), ("high", max)):
+        # NumPy prints only the corners of a large array. `fitted` checks the rest against the game.
+        words = fields[side].replace("...", "").replace("True", "1").replace("False", "0")
+        numbers = _numbers(words)
+        whole = len(numbers) == math.prod(shape)
+        sides.append(np.reshape(numbers, shape) if whole else np.full(shape, extreme(numbers)))
+    with np.errstate(all="ignore"):
+        return Box(sides[0].astype(dtype), sides[1].astype(dtype), dtype=dtype.type)
+
+
+def _sizes(values: Sequence[float]) -> tuple[int, ...]:
+    if not all(1 <= value <= MAX_SPACE_SIZE and value == int(value) for value in values):
+        raise UntranslatableError(f"it has a space with the sizes {values}")
+    return tuple(map(int, values))
+
+
+def _numbers(printed: object) -> list[float]:
+    if "..." in str(printed):
+        raise UntranslatableError("one of its spaces is too large to be readable in the file")
+    return [float(word) for word in re.sub(r"[\[\]]", " ", str(printed)).split()]

@@ -4,15 +4,15 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from zoo_bridge.core import PyTree
 from zoo_bridge.core.errors import UnsupportedError
-from zoo_bridge.core.node import PyTree
 from zoo_bridge.policies.sb3.operations import (
     OPERATIONS,
     RANDOM_OPERATIONS,
@@ -34,8 +34,8 @@ class UntranslatableError(UnsupportedError):
 class Graph:
     """Calls of `OPERATIONS` on a batch of one size, in order. It is hashable and equal by value.
 
-    In an argument, "$name" is an input, "@name" a weight under its name in torch, "%3.0" the first
-    result of call 3, and "=inf" a number that JSON cannot hold.
+    In an argument, "$name" is an input, "@name" a weight under its name in torch, "%3" the results
+    of call 3, "%3.0" the first of them, and "=inf" a number that JSON cannot hold.
 
     Attributes:
         writes: The buffers that a run overwrites, such as running means, with their new values.
@@ -44,6 +44,11 @@ class Graph:
     calls: tuple[Call, ...]
     outputs: Named
     writes: Named = ()
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        """The inverse of `dataclasses.asdict`."""
+        return cls(**with_tuples(fields))
 
     def __call__(
         self,
@@ -82,11 +87,12 @@ class Graph:
             if isinstance(results, Indexed):
                 results, within = results
                 valid.append(within)
-            values.update({f"%{index}.{n}": one for n, one in enumerate(jax.tree.leaves(results))})
+            values[f"%{index}"] = results = jax.tree.leaves(results)
+            values.update({f"%{index}.{place}": one for place, one in enumerate(results)})
         outputs = {name: read(value) for name, value in self.outputs}
         if valid:
             all_valid = jnp.stack(valid).all()
-            outputs = {name: jnp.where(all_valid, one, jnp.nan) for name, one in outputs.items()}
+            outputs = jax.tree.map(lambda one: jnp.where(all_valid, one, jnp.nan), outputs)
         return outputs, {name: read(value) for name, value in self.writes}
 
     @property
@@ -113,6 +119,15 @@ class Graph:
             if name == "linear" and [str(part)[0] for part in arguments[1:]] == ["@", "@"]:
                 readers[arguments[0]].append(index)
         return {calls[0]: calls for calls in readers.values() if len(calls) > 1}
+
+
+def with_tuples(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a hashable record, after JSON has made lists of its tuples."""
+
+    def convert(value: Any) -> Any:
+        return tuple(map(convert, value)) if type(value) in (list, tuple) else value
+
+    return {name: convert(value) for name, value in fields.items()}
 
 
 def _as_one_product(

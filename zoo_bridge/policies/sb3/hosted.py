@@ -8,14 +8,13 @@ import jax
 import numpy as np
 from gymnasium import Space
 
+from zoo_bridge.core import PyTree
 from zoo_bridge.core.errors import OpponentError
-from zoo_bridge.core.learnable import decode_action, encode_observation
-from zoo_bridge.core.node import PyTree
+from zoo_bridge.core.learnable import SB3_MODULES, decode_action, encode_observation
 from zoo_bridge.core.normalizer import Normalizer
 from zoo_bridge.policies.host import HostPolicy
-from zoo_bridge.policies.sb3.architecture import Interface
+from zoo_bridge.policies.sb3.architecture import Actions, Interface
 from zoo_bridge.policies.sb3.training import is_from_a_library
-from zoo_bridge.policies.sb3.upgrade import upgraded_normalizer
 from zoo_bridge.policies.torch_state import frozen_copy
 
 if TYPE_CHECKING:
@@ -47,14 +46,6 @@ class HostedSB3Policy(HostPolicy):
             frozen_copy(policy).cpu(), memory, f"An SB3 policy cannot be translated: {reason}. It"
         )
 
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        """Saved states of versions 1 and 2 hold its pickle, with their form of statistics."""
-        if (statistics := attributes.pop("statistics", None)) is not None:
-            interface = attributes["interface"]
-            fields = {**vars(interface), "inputs": list(map(vars, interface.inputs))}
-            attributes["normalizer"] = upgraded_normalizer(fields, statistics)
-        vars(self).update(attributes)
-
     def fitted(self, observation_space: Space, action_space: Space) -> "HostedSB3Policy":
         self.interface.check_fits(observation_space, action_space, self.normalizer)
         self.trained_on.require_scale(observation_space)
@@ -68,11 +59,14 @@ class HostedSB3Policy(HostPolicy):
     ) -> tuple[PyTree, PyTree]:
         import torch
 
-        observations = self._prepared(observations, len(seeds))
+        if self.game_spaces is not None:
+            observations = encode_observation(self.game_spaces[0], observations, seeds.shape, np)
+        observations = self.interface.prepared(observations, self.normalizer, 1, np)
+        is_sb3s_choice = all(map(is_from_a_library, (self.player.predict, self.player._predict)))
         # SB3 keeps the batch on the second axis of an LSTM's state.
         state = tuple(np.ascontiguousarray(part.swapaxes(0, 1)) for part in memory) or None
         with torch.no_grad():
-            if self._gives_scores():
+            if is_sb3s_choice and self._has_scores():  # then we choose alike, under the masks
                 scores, state = self._scores(observations, state, len(seeds))
                 actions = self._choose(scores, masks, seeds)
             else:
@@ -81,22 +75,11 @@ class HostedSB3Policy(HostPolicy):
             actions = decode_action(self.game_spaces[1], actions, seeds.shape, np)  # type: ignore[arg-type]
         return tuple(np.asarray(part).swapaxes(0, 1) for part in state or ()), actions
 
-    def _prepared(self, observations: PyTree, count: int) -> PyTree:
-        if self.game_spaces is not None:
-            observations = encode_observation(self.game_spaces[0], observations, (count,), np)
-        return self.interface.prepared(observations, self.normalizer, 1, np)
-
-    def _gives_scores(self) -> bool:
-        """Whether `predict` is SB3's own draw from logits or Q-values, which we can mask."""
-        methods = self.player.predict, self.player._predict
-        known = all(map(is_from_a_library, methods))
-        return known and self._has_scores()
-
     def _has_scores(self) -> bool:
+        """Whether it chooses from logits or from the actions' values."""
         distribution = type(getattr(self.player, "action_dist", None))
         return bool(self.interface.actions.choices) and (
-            self._values() is not None
-            or distribution.__module__.startswith(("stable_baselines3.", "sb3_contrib."))
+            self._values() is not None or distribution.__module__.startswith(SB3_MODULES)
         )
 
     def _values(self) -> Callable[["PyTorchObs"], "Tensor"] | None:
@@ -122,23 +105,12 @@ class HostedSB3Policy(HostPolicy):
         else:
             state = jax.tree.map(torch.as_tensor, state)
             distribution, state = self.player.get_distribution(tensors, state, torch.zeros(count))
-        parts = getattr(distribution, "distributions", None) or distribution.distribution
-        if isinstance(parts, torch.distributions.Bernoulli):
-            logits = torch.stack([torch.zeros_like(parts.logits), parts.logits], dim=-1)
-        else:
-            parts = parts if isinstance(parts, list) else [parts]
-            logits = torch.cat([part.logits for part in parts], dim=-1)
-        return logits.reshape(count, -1).numpy(), state
+        return torch_logits(distribution).numpy(), state
 
     def _predict(
         self, observations: PyTree, state: PyTree, masks: np.ndarray | None, seeds: np.ndarray
     ) -> tuple[np.ndarray, PyTree]:
-        takes_masks = "action_masks" in inspect.signature(self.player.predict).parameters
-        legal = np.ones((len(seeds), sum(self.interface.actions.choices)), bool)
-        options = {"action_masks": legal if masks is None else masks} if takes_masks else {}
-        actions, after = self.player.predict(
-            observations, state=state, deterministic=self.deterministic, **options
-        )
+        actions, after = predict(self.player, observations, state, masks, self.deterministic)
         if choices := self.interface.actions.choices:
             # The policy's choice stands where it is legal.
             columns = zip(actions.reshape(len(seeds), -1).T, choices, strict=True)
@@ -152,25 +124,38 @@ class HostedSB3Policy(HostPolicy):
     def _choose(
         self, scores: np.ndarray, masks: np.ndarray | None, seeds: np.ndarray
     ) -> np.ndarray:
+        """The best legal choice of each component, after the noise that makes it a draw."""
         if np.isnan(scores).any():
             raise OpponentError("The policy's network gave NaN.")
-        if not self.deterministic and self._values() is None:
-            scores = scores + self._noise(seeds)[0]
-        return self._best(scores, masks, seeds)
-
-    def _best(self, scores: np.ndarray, masks: np.ndarray | None, seeds: np.ndarray) -> np.ndarray:
-        """The best legal choice of each component, but for the decisions that explore."""
-        if self.exploration_rate and not self.deterministic:
-            noise, units = self._noise(seeds)
-            scores = np.where(units[:, None] < self.exploration_rate, noise, scores)
+        actions, samples = self.interface.actions, self._values() is None
+        if not self.deterministic and (samples or self.exploration_rate):
+            # Each decision has its own seed, so that it does not depend on the others.
+            size = sum(actions.choices) + 1
+            units = np.stack([np.random.default_rng(seed).random(size) for seed in seeds])
+            gumbel, explores = -np.log(-np.log(units[:, 1:])), units[:, :1] < self.exploration_rate
+            scores = np.where(explores, gumbel, scores + gumbel if samples else scores)
         if masks is not None:
             scores = np.where(masks, np.nan_to_num(scores), -np.inf)
-        actions = self.interface.actions
         parts = np.split(scores, np.cumsum(actions.choices)[:-1], axis=1)
         return np.stack([part.argmax(1) for part in parts], 1).reshape(-1, *actions.shape)
 
-    def _noise(self, seeds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each decision, from its own seed: Gumbel noise for each choice, and one uniform."""
-        size = sum(self.interface.actions.choices)
-        units = np.stack([np.random.default_rng(seed).random(size + 1) for seed in seeds])
-        return -np.log(-np.log(units[:, 1:])), units[:, 0]
+
+def predict(
+    policy: Any, seen: PyTree, state: PyTree, masks: np.ndarray | None, deterministic: bool
+) -> tuple[np.ndarray, PyTree]:
+    """A torch policy's own `predict` for a batch, with action masks if it takes them."""
+    options = {}
+    if "action_masks" in inspect.signature(policy.predict).parameters:
+        shape = len(jax.tree.leaves(seen)[0]), sum(Actions.of(policy.action_space).choices)
+        options["action_masks"] = np.ones(shape, bool) if masks is None and shape[1] else masks
+    return policy.predict(seen, state=state, deterministic=deterministic, **options)
+
+
+def torch_logits(distribution: Any) -> "Tensor":
+    """Of a discrete SB3 distribution: a row with its components' logits, end to end."""
+    import torch
+
+    parts = getattr(distribution, "distributions", None) or distribution.distribution
+    if isinstance(parts, torch.distributions.Bernoulli):
+        return torch.stack([torch.zeros_like(parts.logits), parts.logits], dim=-1).flatten(1)
+    return torch.cat([part.logits for part in (parts if type(parts) is list else [parts])], dim=-1)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,6 @@ from zoo_bridge.policies.sb3 import distributions
 from zoo_bridge.policies.sb3.architecture import EXPLORATION_RATE, Architecture
 from zoo_bridge.policies.sb3.graph import UntranslatableError
 from zoo_bridge.policies.sb3.operations import Sequences
-from zoo_bridge.policies.sb3.upgrade import upgraded_network
 
 # Each is traced apart, so a file that claims millions would never finish loading.
 _MAX_COMPONENTS = 4096
@@ -59,22 +58,19 @@ class SB3Policy(NetworkPolicy):
 
     @property
     def weights(self) -> dict[str, Any]:
-        """By their names in torch, and in torch's shapes."""
+        """By their names in torch, and in torch's shapes. Nothing is copied."""
         return self._turn(self._turned_weights)
 
     def _turn(self, weights: Mapping[str, Any]) -> dict[str, Any]:
-        """Matrices are held transposed, or a large pool would transpose one for every move."""
-        calls = self.architecture.graph.calls
-        matrices = {arguments[1] for name, arguments, _ in calls if name == "linear"}
+        """Matrices are held transposed, or a large pool would transpose one for every move.
+
+        In compiled code, XLA cancels this turn against that of `linear`.
+        """
+        matrices = self.architecture.graph.matrices
         return {
-            name: (one if is_tracer(one) else np.asarray(one)).T if f"@{name}" in matrices else one
+            name: (one if is_tracer(one) else np.asarray(one)).T if name in matrices else one
             for name, one in weights.items()
         }
-
-    @classmethod
-    def from_version_1(cls, fields: Mapping[str, Any], weights: Mapping[str, np.ndarray]) -> Self:
-        """The policy that was stored with this architecture, as nested dicts, and these weights."""
-        return cls(*upgraded_network(fields, weights))
 
     def fitted(self, observation_space: Space, action_space: Space) -> "SB3Policy":
         self.architecture.interface.check_fits(observation_space, action_space, self.normalizer)

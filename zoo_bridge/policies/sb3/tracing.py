@@ -28,6 +28,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from zoo_bridge.policies.sb3.graph import CONSTANT, Call, Graph, UntranslatableError
 from zoo_bridge.policies.sb3.operations import OPERATIONS
+from zoo_bridge.policies.sb3.training import LIBRARIES
 from zoo_bridge.policies.torch_state import copy_modules
 
 _RESHAPES = {"view", "_unsafe_view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"}
@@ -40,7 +41,7 @@ _OF_SHAPE_ONLY = re.compile(r"(zeros|ones|full|empty)_like|new_(zeros|ones|full|
 _STORAGE_OPTIONS = {"dtype", "device", "layout", "memory_format", "pin_memory", "non_blocking"}
 # These take a tensor's values to Python, or change its gradient, without an ATen operator.
 _ESCAPES = {"numpy", "__array__", "tolist", "__dlpack__", "register_hook", "__set__"}
-_LIBRARIES = ("torch.nn.", "stable_baselines3.", "sb3_contrib.", "zoo_bridge.")
+_LIBRARIES = ("torch.nn.", *LIBRARIES)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 

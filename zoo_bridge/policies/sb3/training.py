@@ -10,23 +10,26 @@ import jax
 import numpy as np
 from gymnasium import Space
 
-from zoo_bridge.core import Env
+from zoo_bridge.core import Env, PyTree, layers
 from zoo_bridge.core.errors import IncompatibleError, UnsupportedError
-from zoo_bridge.core.learnable import adapter_under, wrappers_of
-from zoo_bridge.core.node import PyTree
+from zoo_bridge.core.learnable import SB3_MODULES, adapter_under, wrappers_of
 from zoo_bridge.core.normalizer import Normalizer
-from zoo_bridge.core.wrapper import layers
 from zoo_bridge.policies.inputs import RUNNING, Inputs, outermost_normalizer
 from zoo_bridge.policies.sb3.architecture import input_name
-from zoo_bridge.storage.array_trees import Arrays, describe_tree, rebuild_tree
-from zoo_bridge.storage.arrays import decode_arrays, encode_arrays
+from zoo_bridge.storage.arrays import (
+    Arrays,
+    decode_arrays,
+    describe_tree,
+    encode_arrays,
+    rebuild_tree,
+)
 from zoo_bridge.storage.documents import Format
 
 CRITICS = ("local", "global")
 INPUTS_MEMBER = "zoo_bridge.safetensors"  # of a model's `.zip`; SB3 does not read it
 
 _FORMAT = Format("zoo_bridge model inputs", 1, dict)
-_LIBRARIES = ("stable_baselines3.", "sb3_contrib.", "zoo_bridge.")
+LIBRARIES = (*SB3_MODULES, "zoo_bridge.")
 # SB3's and Gymnasium's wrappers that change nothing a policy sees, or that `from_sb3` repeats.
 _UNDERSTOOD = {
     *("VecCheckNan", "VecMonitor", "VecNormalize", "VecTransposeImage", "VecVideoRecorder"),
@@ -37,7 +40,7 @@ _UNDERSTOOD = {
 
 def is_from_a_library(method: object) -> bool:
     """Whether SB3, sb3-contrib or this package wrote it."""
-    return str(getattr(method, "__module__", "")).startswith(_LIBRARIES)
+    return str(getattr(method, "__module__", "")).startswith(LIBRARIES)
 
 
 def critic_state_space(game: Env) -> Space:
@@ -52,11 +55,6 @@ def training_adapter(model: object) -> Any:
     return adapter_under(model.get_env() if hasattr(model, "get_env") else None)
 
 
-def has_masks(adapter: Any) -> bool:
-    """Whether the adapter's game has action masks."""
-    return bool(jax.tree.leaves(adapter._runner.output_shapes.observed.mask))
-
-
 @dataclasses.dataclass(frozen=True)
 class TrainingInputs:
     """All that stands between a game and a model, as it is at one moment.
@@ -65,11 +63,13 @@ class TrainingInputs:
         record: The wrappers, of which one may be the running normalizer, and all their statistics.
         normalizer: What that normalizer does, if it is the last to change the observations.
         vec_normalize: The settings and moments of a `VecNormalize`.
+        lost: The wrapper whose statistics the model needs and does not have, if any.
     """
 
     record: Inputs
     normalizer: Normalizer | None = None
     vec_normalize: Mapping[str, PyTree] | None = None
+    lost: str | None = None
 
     @classmethod
     def of(cls, venv: Any, uses_masks: bool) -> Self:
@@ -90,7 +90,7 @@ class TrainingInputs:
         for layer in layers(adapter.game) if outermost_normalizer(wrappers) else ():
             if isinstance(layer, RunningNormalizeObservation):
                 normalizer = layer.normalizer(statistics, layer.agents[0])
-        masked = uses_masks and has_masks(adapter)
+        masked = uses_masks and adapter.has_masks
         return cls(Inputs(wrappers, masked, statistics), normalizer, moments)
 
     @property

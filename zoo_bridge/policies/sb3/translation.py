@@ -1,4 +1,9 @@
-"""From a live SB3 policy to an `SB3Policy`: traced, and then compared with torch itself."""
+"""From a live SB3 policy to an `SB3Policy`: traced, and then compared with torch itself.
+
+A graph ends at the distribution's parameters, and JAX draws and evaluates the actions itself. That
+is right only if the policy hands on what the distribution gives it, unchanged. So while a copy is
+traced, a stand-in for its distribution gives out markers, which must turn up in the results.
+"""
 
 import dataclasses
 import functools
@@ -12,24 +17,27 @@ import torch
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict
 from numpy.typing import ArrayLike
-from torch import Tensor
+from sb3_contrib.common.maskable import distributions as maskable
+from stable_baselines3.common import distributions as plain
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from zoo_bridge._compat import QUICK_COMPILE, known_options
-from zoo_bridge.core.node import PyTree
+from zoo_bridge.core import PyTree
 from zoo_bridge.core.normalizer import Normalizer
 from zoo_bridge.core.spaces import bounds
 from zoo_bridge.policies.sb3 import distributions
-from zoo_bridge.policies.sb3.architecture import EXPLORATION_RATE, Architecture, Interface
-from zoo_bridge.policies.sb3.graph import UntranslatableError
-from zoo_bridge.policies.sb3.network import SB3Policy, run_network
-from zoo_bridge.policies.sb3.stand_ins import (
-    DistributionStandIn,
-    LSTMStandIn,
-    distribution_of,
-    in_jax,
-    observation_inputs,
+from zoo_bridge.policies.sb3.architecture import (
+    EXPLORATION_RATE,
+    Actions,
+    Architecture,
+    Interface,
+    input_name,
 )
+from zoo_bridge.policies.sb3.distributions import Categorical, Gaussian
+from zoo_bridge.policies.sb3.graph import UntranslatableError
+from zoo_bridge.policies.sb3.hosted import predict, torch_logits
+from zoo_bridge.policies.sb3.network import SB3Policy, run_network
 from zoo_bridge.policies.sb3.tracing import Recorder, explaining_failures, is_stock, trace
 from zoo_bridge.policies.sb3.training import is_from_a_library
 from zoo_bridge.policies.torch_state import as_array, copy_modules
@@ -38,13 +46,18 @@ _TRIED_ROWS = 8
 # A range wider than this stands for "unbounded", and a value from it would overflow a network.
 _WIDEST_RANGE = 1e4
 _CHECKED: set[Architecture] = set()
+_DISCRETE = (
+    *(plain.CategoricalDistribution, plain.MultiCategoricalDistribution),
+    *(plain.BernoulliDistribution, maskable.MaskableCategoricalDistribution),
+    *(maskable.MaskableMultiCategoricalDistribution, maskable.MaskableBernoulliDistribution),
+)
 
 
 def translate(
     policy: Any, exploration_rate: float, normalizer: Normalizer | None, deterministic: bool
 ) -> SB3Policy:
     """A frozen copy in JAX that acts as `policy.predict` does; else `UntranslatableError`."""
-    interface, distribution = Interface.of(policy), distribution_of(policy)
+    interface, distribution = Interface.of(policy), _distribution_of(policy)
     interface.require_statistics(normalizer)
     for name in ("predict", "obs_to_tensor", "unscale_action"):
         if not is_from_a_library(getattr(policy, name)):
@@ -120,7 +133,7 @@ def _acting(
         for part in interface.inputs
     }
     observation = observation_inputs(recorder, rows.get(None, rows))
-    distribution, outputs = distribution_of(twin), {}
+    distribution, outputs = _distribution_of(twin), {}
     stand_in = distribution and DistributionStandIn(distribution, recorder, interface.actions)
     if hasattr(twin, "lstm_hidden_state_shape"):
         with LSTMStandIn(twin, recorder, 1, 1) as lstm:
@@ -159,14 +172,15 @@ def _compare(
         rows, before, (after, outputs) = jax.tree.map(lambda x: x[:count], (seen, memory, results))  # noqa: B023
         batch = f" for a batch of {count}"
         with _Scores() as scores:
-            action, state = _predict(twin, rows, tuple(x.swapaxes(0, 1) for x in before) or None)
+            hidden = tuple(part.swapaxes(0, 1) for part in before) or None
+            action, state = predict(twin, rows, hidden, None, deterministic=True)
         for ours, theirs in zip(after, state or (), strict=True):
             require_close(f"hidden states{batch}", ours, theirs.swapaxes(0, 1))
         if choices:
             _compare_choices(twin, choices, outputs["logits"], scores.last, action, batch)
             continue
         if "std" in outputs:
-            normal = distribution_of(twin).distribution
+            normal = _distribution_of(twin).distribution
             require_close(f"means{batch}", outputs["mean"], normal.loc)
             require_close(f"standard deviations{batch}", outputs["std"], normal.scale)
         scale = np.abs(np.concatenate([outputs["mean"].ravel(), action.ravel()])).max()
@@ -195,28 +209,18 @@ def _compare_choices(
 ) -> None:
     parts = torch.tensor(logits).split(list(choices), dim=1)
     scale = float(np.abs(logits[np.abs(logits) < 1e6]).max(initial=0))
-    if (distribution := distribution_of(twin)) is None:
+    if (distribution := _distribution_of(twin)) is None:
         require_close(f"action values{batch}", logits, scores)
     else:
-        found = getattr(distribution, "distributions", None) or distribution.distribution
-        if isinstance(found, torch.distributions.Bernoulli):
-            theirs = torch.stack([1 - found.probs, found.probs], dim=-1)
-        else:
-            theirs = torch.cat([one.probs for one in np.atleast_1d(found)], dim=1)
-        ours = torch.cat([part.softmax(1) for part in parts], dim=1)
+        ours, theirs = (
+            torch.cat([part.softmax(1) for part in one], dim=1)
+            for one in (parts, torch_logits(distribution).split(list(choices), dim=1))
+        )
         require_close(f"probabilities{batch}", ours, theirs, scale)
     # Of two almost equal choices, rounding may favor either.
     for part, chosen in zip(parts, action.reshape(len(logits), -1).T.astype(int), strict=True):
         taken = part[np.arange(len(part)), chosen]
         require_close(f"best actions' scores{batch}", part.amax(1), taken, scale)
-
-
-def _predict(policy: Any, seen: PyTree, state: PyTree) -> tuple[np.ndarray, PyTree]:
-    options = {}
-    if "action_masks" in inspect.signature(policy.predict).parameters:
-        shape = len(jax.tree.leaves(seen)[0]), sum(Interface.of(policy).actions.choices)
-        options["action_masks"] = np.ones(shape, bool) if shape[1] else None
-    return policy.predict(seen, state, deterministic=True, **options)
 
 
 class _Scores(TorchFunctionMode):
@@ -246,3 +250,142 @@ def _examples(space: Space, normalizer: Normalizer | None, spread: int) -> PyTre
     )
     drawn = drawn if np.issubdtype(space.dtype, np.floating) else drawn.round()
     return (spread * drawn).clip(low, high).astype(space.dtype)
+
+
+def _distribution_of(policy: Any) -> Any:
+    """The SB3 distribution that the policy acts by, or None."""
+    return getattr(getattr(policy, "actor", policy), "action_dist", None)
+
+
+def in_jax(distribution: Any, actions: Actions) -> Categorical | Gaussian:
+    """The equal of an SB3 distribution. By exact class, since a subclass may do anything."""
+    kind = type(distribution)
+    if any(callable(getattr(kind, name, None)) for name in vars(distribution)):
+        raise UntranslatableError("a method of its distribution has been replaced")
+    if kind in _DISCRETE and actions.choices:
+        return Categorical(actions.choices)
+    if kind is plain.DiagGaussianDistribution:
+        return Gaussian()
+    if kind is plain.SquashedDiagGaussianDistribution:
+        return Gaussian("at the action", distribution.epsilon)
+    if kind is plain.StateDependentNoiseDistribution:
+        bijector = distribution.bijector
+        return Gaussian() if bijector is None else Gaussian("off the bounds", bijector.epsilon)
+    raise UntranslatableError(f"its distribution is a {kind.__module__}.{kind.__qualname__}")
+
+
+def observation_inputs(recorder: Recorder, batch: PyTree) -> PyTree:
+    """A batch of observations, in NumPy, as inputs of the graph."""
+    arrays = batch if isinstance(batch, Mapping) else {None: batch}
+    inputs = {
+        key: recorder.input(input_name(key), torch.from_numpy(np.array(array)))
+        for key, array in arrays.items()
+    }
+    return inputs.get(None, inputs)
+
+
+class DistributionStandIn:
+    """Replaces the methods of a copy's distribution.
+
+    Attributes:
+        outputs: The parameters that the policy gave it.
+        given: By method, the argument that the policy passed.
+    """
+
+    def __init__(self, distribution: Any, recorder: Recorder, actions: Actions) -> None:
+        self._distribution, self._recorder, self._actions = distribution, recorder, actions
+        self._markers: dict[str, Tensor] = {}
+        self.outputs: dict[str, Tensor] = {}
+        self.given: dict[str, object] = {}
+        width = len(actions.choices or actions.low)
+        vars(distribution).update(
+            distribution=None,
+            distributions=None,
+            proba_distribution=self._set_parameters,
+            sample=lambda: self._marker("sample", width),
+            mode=lambda: self._marker("mode", width),
+            entropy=lambda: self._marker("entropy"),
+            log_prob=self._log_prob,
+            apply_masking=lambda masks: self.given.update(apply_masking=masks),
+        )
+
+    def gave(self, method: str, result: object) -> bool:
+        """Whether `result` is what this method returned."""
+        return method in self._markers and self._recorder.same_value(result, self._markers[method])
+
+    def _set_parameters(self, *args: Tensor, **kwargs: Tensor) -> Any:
+        if self.outputs:
+            raise UntranslatableError("it sets its distribution twice in one call")
+        distribution, first = self._distribution, (*args, *kwargs.values())[0]
+        if self._actions.choices:
+            if type(distribution) is plain.BernoulliDistribution:  # one logit for each bit
+                first = torch.stack([torch.zeros_like(first), first], dim=-1)
+            self.outputs = {"logits": first.reshape(-1, sum(self._actions.choices))}
+        else:
+            self.outputs = self._gaussian(*args, **kwargs)
+        return distribution
+
+    def _gaussian(
+        self, mean_actions: Tensor, log_std: Tensor, latent_sde: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        if latent_sde is None:
+            return {"mean": mean_actions, "std": log_std.exp()}
+        sde = self._distribution
+        latent = latent_sde if sde.learn_features else latent_sde.detach()
+        noise_std = sde.get_std(log_std)
+        std = (latent.square() @ noise_std.square() + sde.epsilon).sqrt()
+        return {"mean": mean_actions, "std": std, "latent": latent, "noise_std": noise_std}
+
+    def _log_prob(self, actions: Tensor) -> Tensor:
+        self.given["log_prob"] = actions
+        return self._marker("log_prob")
+
+    def _marker(self, method: str, *shape: int) -> Tensor:
+        rows = len(next(iter(self.outputs.values())))
+        self._markers[method] = self._recorder.input(method, torch.zeros(rows, *shape))
+        return self._markers[method]
+
+
+class LSTMStandIn:
+    """Replaces the loop of a recurrent policy's copy with one operation.
+
+    The graph takes that operation's `Sequences` as "memory.0", and the critic's as "memory.1".
+
+    Attributes:
+        states: The hidden and cell state to pass to the policy, for the actor and the critic.
+        starts: The episode starts to pass to it.
+    """
+
+    def __init__(self, policy: Any, recorder: Recorder, rows: int, sequences: int) -> None:
+        if not is_from_a_library(policy._process_sequence):
+            raise UntranslatableError("it has a `_process_sequence` of its own")
+        self._recorder = recorder
+        blank = torch.zeros(policy.lstm_actor.num_layers, sequences, policy.lstm_actor.hidden_size)
+        # No graph is given these inputs, so one that uses them elsewhere cannot run.
+        self.states = [tuple(recorder.input("state", blank) for _ in "hc") for _ in range(2)]
+        self.starts = recorder.input("starts", torch.zeros(rows))
+        self._policy = policy
+
+    def __enter__(self) -> "LSTMStandIn":
+        vars(self._policy)["_process_sequence"] = self._process_sequence
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        del vars(self._policy)["_process_sequence"]
+
+    def _process_sequence(
+        self, features: Tensor, lstm_states: Sequence[Tensor], episode_starts: Tensor, lstm: nn.LSTM
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        usual = type(lstm) is nn.LSTM and lstm.bias and "forward" not in vars(lstm)
+        drops = lstm.training and lstm.dropout and lstm.num_layers > 1
+        if not usual or drops or lstm.bidirectional or lstm.proj_size or lstm.batch_first:
+            raise UntranslatableError(f"its {lstm} has settings of its own")
+        same = self._recorder.same_value
+        matches = [all(map(same, lstm_states, state)) for state in self.states]
+        if not (any(matches) and same(episode_starts, self.starts)):
+            raise UntranslatableError("it changes the state of its LSTM")
+        output = torch.zeros(len(features), lstm.hidden_size)
+        hidden, cell = (torch.zeros_like(one) for one in lstm_states)
+        arguments = features, f"$memory.{matches.index(True)}", lstm.all_weights
+        self._recorder.note("unrolled_lstm", arguments, [output, hidden, cell])
+        return output, (hidden, cell)

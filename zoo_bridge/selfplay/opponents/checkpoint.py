@@ -5,7 +5,7 @@ otherwise. So the state lists those opponents, and restoring it finds each by it
 """
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 import cloudpickle
@@ -15,24 +15,12 @@ import numpy as np
 
 from zoo_bridge.core.errors import IncompatibleError
 from zoo_bridge.core.node import PyTree
-from zoo_bridge.core.normalizer import Normalizer
-from zoo_bridge.policies import NormalizedPolicy, RandomPolicy
-from zoo_bridge.policies.lookup import LookupPolicy
-from zoo_bridge.policies.sb3.network import SB3Policy
 from zoo_bridge.pools import Entry, decode_policy, encode_policy, needs_code
+from zoo_bridge.runner.checkpoint import unpickle
 from zoo_bridge.selfplay.opponents.policy_stack import PolicyStack
 from zoo_bridge.selfplay.opponents.seating import Seating
 from zoo_bridge.selfplay.opponents.sync import Pin, Pins, SyncedPool
 from zoo_bridge.selfplay.opponents.turns import Episode
-from zoo_bridge.storage import pickles, upgrade
-
-_KINDS: dict[str, Callable[..., object]] = {
-    "lookup": LookupPolicy,
-    "normalized": NormalizedPolicy,
-    "normalizer": Normalizer,
-    "random": RandomPolicy,
-    "sb3": SB3Policy.from_version_1,
-}
 
 
 class SavedOpponent(TypedDict):
@@ -145,8 +133,7 @@ def _revived(synced: SyncedPool, saved: SavedOpponent, trust: bool) -> Entry:
         policy = decode_policy(saved["file"], saved["id"])
     elif saved["pickle"] is not None:
         what = f"The state's opponent {saved['id']!r}, which this pool lacks,"
-        builders = dict.fromkeys(upgrade.PICKLED_POLICIES, _own_policy)
-        policy = pickles.load(saved["pickle"], what, trust, builders)
+        policy = unpickle(saved["pickle"], what, trust)
     else:
         raise IncompatibleError(
             f"A saved game is running against {saved['id']!r}, which this pool does not hold and "
@@ -154,14 +141,6 @@ def _revived(synced: SyncedPool, saved: SavedOpponent, trust: bool) -> Entry:
         )
     policy = policy.fitted(synced.pool.observation_space, synced.pool.action_space)
     return Entry(saved["id"], policy, synced.pool._new_serial(), uid=saved["uid"])
-
-
-def _own_policy(node: pickles.Pickled, build: Callable[[Any], Any]) -> object:
-    """One of our own objects, built anew from the attributes in its pickle."""
-    kind, *names = upgrade.PICKLED_POLICIES[node.path]
-    if kind == "record":
-        return build(node.state)
-    return _KINDS[kind](*(build(node.state[name]) for name in names))
 
 
 def _renumber(serials: np.ndarray, entries: Mapping[int, Entry]) -> None:

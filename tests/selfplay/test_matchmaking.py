@@ -1,15 +1,34 @@
+"""Each matchmaker's rule, and what holds for all of them."""
+
+import json
+from collections import Counter
+from types import SimpleNamespace
+
+import jax
 import numpy as np
 import pytest
 from scipy import integrate, stats
 from scipy.special import softmax
 
-from tests.pools.specs import play, spec_of
-from zoo_bridge.core import ZooBridgeError
-from zoo_bridge.policies.policy_info import BanditPolicyType
-from zoo_bridge.pools.matchmaking.bandits import chance_of_highest
+from zoo_bridge import ZooBridgeError
+from zoo_bridge.policies import BanditPolicyType
 from zoo_bridge.selfplay import matchmaking as mm
 
 WIN_RATES = {"a": 0.9, "b": 0.2, "c": 0.5}
+CLOSE_RATES = {"a": 0.7, "b": 0.4, "c": 0.5}
+
+
+def spec_of(ids, **meta_data):
+    """All that a matchmaker reads of a StrategySpec."""
+    return SimpleNamespace(policy_ids=tuple(ids), meta_data=meta_data)
+
+
+def play(matchmaker, win_rates, games=20):
+    """Record `games` games against each opponent, each scored at its win rate."""
+    matchmaker.mixture(spec_of(win_rates))
+    for name, win_rate in win_rates.items():
+        matchmaker.record([name] * games, [win_rate] * games)
+    return matchmaker
 
 
 def shares(matchmaker, ids="abc", **meta_data):
@@ -104,7 +123,7 @@ def test_thompsons_distribution_is_the_integral():
         return integrate.quad(others_lower, -9, 9, points=bends)[0]
 
     expected = [chance(arm) for arm in range(4)]
-    assert chance_of_highest(mean, deviation) == pytest.approx(expected, abs=1e-7)
+    assert mm.chance_of_highest(mean, deviation) == pytest.approx(expected, abs=1e-7)
 
 
 def test_bandits_report_what_they_maximised():
@@ -157,3 +176,79 @@ def test_bad_settings_are_refused():
     ):
         with pytest.raises(ZooBridgeError):
             build()
+
+
+@pytest.fixture(params=mm.MATCHMAKERS)
+def name(request):
+    return request.param
+
+
+def test_the_mixture_is_a_distribution_while_ids_come_and_go(name):
+    matchmaker, rng = mm.make_matchmaker(name), np.random.default_rng(0)
+    for newest in range(1, 40):
+        ids = [f"p{index}" for index in range(max(0, newest - 6), newest)]
+        mixture = matchmaker.mixture(spec_of(ids))
+        assert list(mixture) == ids
+        assert min(mixture.values()) >= 0
+        assert sum(mixture.values()) == pytest.approx(1, abs=1e-12)
+        matchmaker.record(rng.choice([*ids, "p0"], 50), rng.choice([0, 0.5, 1], 50))
+    assert matchmaker.win_rate("p0") == 0.5
+
+
+def test_choices_follow_the_mixture_and_report_their_probability(name):
+    matchmaker, spec = play(mm.make_matchmaker(name), CLOSE_RATES), spec_of("abcd")
+    mixture, rng, counts = matchmaker.mixture(spec), np.random.default_rng(0), Counter()
+    draws = 600
+    for _ in range(draws):
+        chosen, info = matchmaker.choose(spec, rng)
+        assert np.exp(info.log_probability) == pytest.approx(mixture[chosen])
+        counts[chosen] += 1
+    for opponent, p in mixture.items():
+        assert abs(counts[opponent] / draws - p) <= 4 * np.sqrt(p * (1 - p) / draws)
+
+
+def test_both_kinds_of_key_give_the_same_choices(name):
+    matchmaker, spec = mm.make_matchmaker(name), spec_of("abcd")
+    typed, raw = (
+        [matchmaker.choose(spec, make_key(seed))[0] for seed in range(8)]
+        for make_key in (jax.random.key, jax.random.PRNGKey)
+    )
+    assert typed == raw
+
+
+def test_a_restored_matchmaker_goes_on_alike(name):
+    original, restored = play(mm.make_matchmaker(name), CLOSE_RATES), mm.make_matchmaker(name)
+    original.mixture(spec_of("bc"))
+    restored.set_state(json.loads(json.dumps(original.get_state(), sort_keys=True)))
+    for matchmaker in (original, restored):
+        matchmaker.record(["a", "b", "c"], [1, 1, 0])
+    assert restored.mixture(spec_of("bcd")) == original.mixture(spec_of("bcd"))
+    assert restored.rating == original.rating
+
+
+def test_refused_input_changes_nothing(name):
+    matchmaker = play(mm.make_matchmaker(name), CLOSE_RATES)
+    before = matchmaker.get_state()
+    impossible = json.loads(json.dumps(before))
+    impossible["results"]["records"][1][1]["score"] = 1e6
+    for refused in (
+        lambda: matchmaker.record(["a", "b"], [1]),
+        lambda: matchmaker.record(["a", "b"], [1, -1]),
+        lambda: matchmaker.record(["a", "b"], [1, np.nan]),
+        lambda: matchmaker.record(["a"], ["won"]),
+        lambda: matchmaker.mixture(spec_of([])),
+        lambda: matchmaker.choose(spec_of("a"), 0),
+        lambda: matchmaker.set_state({"results": {}}),
+        lambda: matchmaker.set_state(impossible),
+    ):
+        with pytest.raises(ZooBridgeError):
+            refused()
+        assert matchmaker.get_state() == before
+
+
+def test_a_growing_pool_seldom_compiles(name, caplog):
+    matchmaker = mm.make_matchmaker(name)
+    with jax.log_compiles():
+        for size in range(1, 65):
+            matchmaker.mixture(spec_of(map(str, range(size))))
+    assert sum(record.message.startswith("Compiling") for record in caplog.records) <= 3

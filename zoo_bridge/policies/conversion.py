@@ -1,4 +1,4 @@
-"""`from_sb3`: a checked translation, else the host path, with the inputs that the model knows."""
+"""Whatever a user offers as an opponent, as a `Policy`, with the inputs that it trained on."""
 
 import dataclasses
 import os
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 import jax
 import numpy as np
 
-from zoo_bridge.core.env import Statistics
+from zoo_bridge.core import Statistics
 from zoo_bridge.core.errors import (
     IncompatibleError,
     InvalidArgumentError,
@@ -19,14 +19,16 @@ from zoo_bridge.core.errors import (
     UnsupportedError,
     import_extra,
 )
+from zoo_bridge.core.learnable import is_maskable
 from zoo_bridge.core.normalizer import Normalizer
-from zoo_bridge.core.spaces import bounds, space_leaves
 from zoo_bridge.policies.base import Policy
+from zoo_bridge.policies.host import HostPolicy, MalibPolicy
 from zoo_bridge.policies.inputs import RUNNING, Inputs, common_bound, outermost_normalizer
 from zoo_bridge.policies.normalized import NormalizedPolicy
 from zoo_bridge.policies.sb3.architecture import Interface
 from zoo_bridge.policies.sb3.graph import UntranslatableError
 from zoo_bridge.policies.sb3.hosted import HostedSB3Policy
+from zoo_bridge.policies.sb3.network import SB3Policy
 from zoo_bridge.policies.sb3.training import (
     TrainingInputs,
     is_from_a_library,
@@ -43,19 +45,45 @@ _Statistics: TypeAlias = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class _Model:
-    """A live or saved model.
+def as_policy(opponent: Any) -> Policy:
+    """Convert any kind of opponent to a `Policy`, with default settings.
 
-    Attributes:
-        inputs: What it trained on, as far as that is known.
-        lost: The wrapper whose statistics it needs and does not have, if any.
+    Args:
+        opponent: A `Policy`, which is returned as it is. An SB3 model, its policy or the path of
+            its `.zip` goes through `from_sb3`. An object with MALib's `compute_action` becomes a
+            `MalibPolicy`, and a Python function a `HostPolicy`.
+
+    Raises:
+        InvalidArgumentError: If it is none of these.
     """
+    if isinstance(opponent, Policy):
+        return opponent
+    if isinstance(opponent, type):
+        raise InvalidArgumentError(
+            f"{opponent.__name__} is a class. Pass an instance: {opponent.__name__}(...)."
+        )
+    if isinstance(opponent, str | os.PathLike) or is_sb3(opponent):
+        return from_sb3(opponent)
+    if callable(getattr(opponent, "compute_action", None)):
+        return MalibPolicy(opponent)
+    if callable(opponent):
+        return HostPolicy(opponent)
+    raise InvalidArgumentError(
+        f"A {type(opponent).__name__} cannot play. Pass a Policy such as JaxPolicy(apply, params), "
+        "an SB3 model or the path of its .zip, an object with MALib's compute_action, or a "
+        "function of (observation, mask)."
+    )
 
-    policy: "BasePolicy"
-    exploration_rate: float
-    inputs: TrainingInputs
-    lost: str | None
+
+def as_greedy(policy: Policy) -> Policy:
+    """An SB3 policy that takes its most likely action."""
+    if isinstance(policy, NormalizedPolicy):
+        return policy.replace(policy=as_greedy(policy.policy))
+    if not isinstance(policy, SB3Policy):
+        raise UnsupportedError(
+            f"Only an SB3 policy can play greedily, not a {type(policy).__name__}."
+        )
+    return policy.replace(architecture=dataclasses.replace(policy.architecture, deterministic=True))
 
 
 def from_sb3(
@@ -97,22 +125,23 @@ def from_sb3(
     """
     source = model_or_zip_path
     if isinstance(source, str | os.PathLike):
-        model = _saved(source, trust)
+        actor, rate, inputs = _saved(source, trust)
     elif is_sb3(source):
-        model = _live(source)
+        actor, inputs = getattr(source, "policy", source), _live_inputs(source)
+        rate = float(getattr(source, "exploration_rate", 0.0))
     else:
         raise InvalidArgumentError(
             f"from_sb3 takes an SB3 model, its policy or the path of its .zip, not {source!r}."
         )
     from zoo_bridge.policies.sb3.translation import translate
 
-    record, outer, inner = _resolved(model, _statistics(vec_normalize, trust))
-    arguments = model.policy, model.exploration_rate, inner, bool(deterministic)
+    given = _given_statistics(vec_normalize, trust)
+    record, outer, inner = _with_statistics(inputs, Interface.of(actor), given)
     policy: Policy
     try:
-        policy = translate(*arguments)
+        policy = translate(actor, rate, inner, bool(deterministic))
     except UntranslatableError as reason:
-        policy = HostedSB3Policy(*arguments, str(reason))
+        policy = HostedSB3Policy(actor, rate, inner, bool(deterministic), str(reason))
     policy = policy.with_inputs(record if check_wrappers else Inputs())
     return policy if outer is None else NormalizedPolicy(policy, outer)
 
@@ -127,137 +156,127 @@ def is_sb3(candidate: object) -> bool:
     return isinstance(candidate, BaseAlgorithm | BasePolicy)
 
 
-def _live(model: Any) -> _Model:
-    from stable_baselines3.common.policies import BasePolicy
-
-    if isinstance(model, BasePolicy):
-        return _from_traces(model, 0.0, getattr(model.action_space, "zoo_bridge", None), {})
+def _live_inputs(model: Any) -> TrainingInputs:
+    mark = getattr(model.action_space, "zoo_bridge", None)
+    if not hasattr(model, "get_env"):  # a bare policy
+        return _inputs_from_traces(model, mark, {})
     if not is_from_a_library(model.predict):
         raise UnsupportedError(
             f"{type(model).__name__} has a `predict` of its own, which a copy of its policy would "
             "lack. Pass model.policy to do without it, or call it from a HostPolicy."
         )
-    policy, rate = model.policy, float(getattr(model, "exploration_rate", 0.0))
-    mark, venv = getattr(model.action_space, "zoo_bridge", None), model.get_env()
+    policy, venv = model.policy, model.get_env()
     inputs = model.training_inputs() if hasattr(model, "training_inputs") else None
     if inputs is None and venv is None:
-        return _from_traces(policy, rate, mark, vars(model))
-    inputs = inputs or TrainingInputs.of(
-        venv, _takes_masks(policy) and (mark or {}).get("masks", True)
-    )
-    lost = inputs.blank if model.num_timesteps else None
+        return _inputs_from_traces(policy, mark, vars(model))
+    masked = _takes_masks(policy) and (mark or {}).get("masks", True)
+    inputs = inputs or TrainingInputs.of(venv, masked)
+    if not model.num_timesteps:
+        return inputs
     # SB3 has put it into a new environment, which may lack what the old one had.
-    if model.num_timesteps and venv is not None and model._last_obs is None and not lost:
-        before = _from_traces(policy, rate, mark, vars(model))
-        if before.lost == "VecNormalize" and inputs.vec_normalize is None:
+    if venv is not None and model._last_obs is None and not (inputs.blank or inputs.vec_normalize):
+        before = _inputs_from_traces(policy, mark, vars(model))
+        if before.lost == "VecNormalize":
             return before
-    return _Model(policy, rate, inputs, lost)
+    return dataclasses.replace(inputs, lost=inputs.blank)
 
 
-def _saved(path: str | os.PathLike[str], trust: bool) -> _Model:
+def _saved(path: str | os.PathLike[str], trust: bool) -> tuple[Any, float, TrainingInputs]:
+    """A file's torch policy, its exploration rate and its inputs."""
     import_extra("stable_baselines3", "sb3", "Reading an SB3 model")
-    from zoo_bridge.policies.sb3.archive import open_archive, rebuild_policy, unpickle_policy
+    from zoo_bridge.policies.sb3.archive import (
+        open_archive,
+        reading,
+        rebuild_policy,
+        unpickle_policy,
+    )
 
     archive = open_archive(path)
-    try:
-        policy = rebuild_policy(archive)
-    except UntranslatableError as reason:
-        if not trust:
-            raise UnsupportedError(
-                f"{archive.path} cannot be imported without running its pickles: {reason}. "
-                "If you trust the file, use from_sb3(path, trust=True), or pass the live model."
-            ) from reason
-        policy = unpickle_policy(archive)
-    if archive.inputs is not None:
-        return _Model(policy, archive.exploration_rate, archive.inputs, None)
-    with archive.reading():
+    with reading(archive.path):
+        try:
+            policy = rebuild_policy(archive)
+        except UntranslatableError as reason:
+            if not trust:
+                raise UnsupportedError(
+                    f"{archive.path} cannot be imported without running its pickles: {reason}. "
+                    "If you trust the file, use from_sb3(path, trust=True), or pass the live model."
+                ) from reason
+            policy = unpickle_policy(archive)
         mark = archive.data["action_space"].get("zoo_bridge")
-        return _from_traces(policy, archive.exploration_rate, mark, archive.last_observations())
+        inputs = archive.inputs or _inputs_from_traces(policy, mark, archive.last_observations())
+    return policy, archive.exploration_rate, inputs
 
 
-def _from_traces(
-    policy: "BasePolicy", rate: float, mark: Mapping[str, Any] | None, attributes: Mapping[str, Any]
-) -> _Model:
-    """A model of which only SB3's attributes are left, and the mark on our adapters' actions."""
+def _inputs_from_traces(
+    policy: "BasePolicy", mark: Mapping[str, Any] | None, attributes: Mapping[str, Any]
+) -> TrainingInputs:
+    """Of a model of which only SB3's attributes are left, and the mark on our adapters' actions."""
     from zoo_bridge.policies.sb3.archive import shows_vec_normalize
 
     if mark is None:
-        sides = [bounds(leaf) for _, leaf in space_leaves(policy.observation_space)]
-        record = Inputs(scaled_to=common_bound(sides))
+        record = Inputs(scaled_to=common_bound(policy.observation_space))
     else:
         record = Inputs.from_json({**mark, "masked": mark.get("masks") and _takes_masks(policy)})
     normalized = (mark or {}).get("vec_normalize")
     if normalized is None:
         normalized = shows_vec_normalize(policy.observation_space, attributes)
     running = any(one["name"] == RUNNING for one in record.wrappers or ())
-    lost = RUNNING if running else "VecNormalize" if normalized else None
-    return _Model(policy, rate, TrainingInputs(record), lost)
+    return TrainingInputs(
+        record, lost=RUNNING if running else "VecNormalize" if normalized else None
+    )
 
 
 def _takes_masks(policy: "BasePolicy") -> bool:
-    return hasattr(getattr(policy, "action_dist", None), "apply_masking") or getattr(
-        policy, "needs_masks", False
-    )
+    return is_maskable(policy) or getattr(policy, "needs_masks", False)
 
 
-def _resolved(model: _Model, given: Any) -> tuple[Inputs, Normalizer | None, Normalizer | None]:
+def _with_statistics(
+    inputs: TrainingInputs, interface: Interface, given: Any
+) -> tuple[Inputs, Normalizer | None, Normalizer | None]:
     """The policy's record, its normalizer in the game's spaces, and the one in its own."""
-    record, outer, moments = (
-        model.inputs.record,
-        model.inputs.normalizer,
-        model.inputs.vec_normalize,
-    )
-    if given is None and model.lost:
+    record, outer, inner, lost = inputs.record, inputs.normalizer, None, inputs.lost
+    running = outermost_normalizer(record.wrappers or ())
+    if given is None and lost:
         raise IncompatibleError(
-            f"This model seems to have trained under {model.lost}, and comes without its "
+            f"This model seems to have trained under {lost}, and comes without its "
             "statistics, so it would see other numbers than it learned on. Pass them to from_sb3 "
             "as vec_normalize=, or vec_normalize=False if its observations were not normalized. "
             "The models of zoo_bridge.fused save their statistics with them."
         )
-    running = outermost_normalizer(record.wrappers or ())
-    interface, inner = Interface.of(model.policy), None
     if given is not None:
         record = dataclasses.replace(record, scaled_to=0.0)
-        outer = None if model.lost == RUNNING else outer
-    if isinstance(given, Mapping):
-        if running is None and record.wrappers is not None:
-            return dataclasses.replace(record, statistics=given), None, None
-        outer, inner = None, _from_statistics(given, interface, running)
-    elif given is not None:
-        moments = given and vec_normalize_moments(given)
-    if moments and moments["observation"] and inner is None:
-        inner = _from_moments(moments, interface)
-    if given is False and model.lost == RUNNING:
-        return dataclasses.replace(record, wrappers=None), None, inner
-    if running is not None:
+        outer = None if lost == RUNNING else outer
+    moments = inputs.vec_normalize
+    if not isinstance(given, Mapping):
+        moments = moments if given is None else given and vec_normalize_moments(given)
+    elif running is None and record.wrappers is not None and lost != "VecNormalize":
+        record = dataclasses.replace(record, statistics=given)  # for a wrapper inside the others
+    else:
+        outer, moments = None, _as_moments(given["observation"], running)
+    if moments and moments["observation"]:
+        inner = _normalizer(interface, moments)
+    if given is False and lost == RUNNING:
+        record = dataclasses.replace(record, wrappers=None)
+    elif running is not None:
         others = [one for one in record.wrappers or () if one is not running]
         record = dataclasses.replace(record, wrappers=others, statistics={})
     return record, outer, inner
 
 
-def _from_moments(saved: Mapping[str, Any], interface: Interface) -> Normalizer:
-    if not saved["usual"]:
-        raise UnsupportedError("Its VecNormalize normalizes in a way of its own. Use SB3's.")
-    return _by_input(interface, saved["observation"], float(saved["clip"]), float(saved["epsilon"]))
-
-
-def _from_statistics(
-    statistics: Statistics, interface: Interface, wrapper: Mapping[str, Any] | None
-) -> Normalizer | None:
-    if "observation" not in statistics:
-        return None
-    mean, var = (statistics["observation"][name] for name in ("mean", "var"))
+def _as_moments(statistic: Mapping[str, Any], wrapper: Mapping[str, Any] | None) -> dict[str, Any]:
+    """An adapter's observation statistics in the form of `vec_normalize_moments`."""
+    mean, var = statistic["mean"], statistic["var"]
     moments = {"observation": {"mean": mean, "var": var}}
     if isinstance(mean, Mapping):
         moments = {f"observation.{key}": {"mean": mean[key], "var": var[key]} for key in mean}
     settings = {"clip": 10.0, "epsilon": 1e-8} | (wrapper["arguments"] if wrapper else {})
-    return _by_input(interface, moments, settings["clip"], settings["epsilon"])
+    return {**settings, "observation": moments, "usual": True}
 
 
-def _by_input(
-    interface: Interface, moments: Mapping[str, Any], clip: float, epsilon: float
-) -> Normalizer:
-    names = [part.name for part in interface.inputs]
+def _normalizer(interface: Interface, saved: Mapping[str, Any]) -> Normalizer:
+    if not saved["usual"]:
+        raise UnsupportedError("Its VecNormalize normalizes in a way of its own. Use SB3's.")
+    moments, names = saved["observation"], [part.name for part in interface.inputs]
     if not moments.keys() <= set(names):
         raise IncompatibleError(
             f"There are statistics of shape {jax.tree.map(np.shape, moments)}, but the policy "
@@ -268,11 +287,13 @@ def _by_input(
         parts = {part.key: moments.get(part.name, {}).get(field) for part in interface.inputs}
         return parts.get(None, parts)
 
-    return Normalizer.from_float64(tree("mean"), tree("var"), clip, epsilon)
+    return Normalizer.from_float64(
+        tree("mean"), tree("var"), float(saved["clip"]), saved["epsilon"]
+    )
 
 
-def _statistics(given: _Statistics, trust: bool) -> Any:
-    """None, False, a `VecNormalize` or an adapter's statistics."""
+def _given_statistics(given: _Statistics, trust: bool) -> Any:
+    """None, False, a `VecNormalize`, or an adapter's statistics that include its observations'."""
     from stable_baselines3.common.vec_env import VecNormalize
 
     from zoo_bridge.wrappers import load_statistics
@@ -281,13 +302,13 @@ def _statistics(given: _Statistics, trust: bool) -> Any:
         is_ours = Path(given).suffix == ".safetensors"
         given = load_statistics(given) if is_ours else _unpickled(given, trust)
     if isinstance(given, VecNormalize) and not getattr(type(given), "changes_play", True):
-        return given.get_statistics()  # it stands for an adapter's
+        given = given.get_statistics()  # it stands for an adapter's
     if not (given is None or given is False or isinstance(given, VecNormalize | Mapping)):
         raise InvalidArgumentError(
             "vec_normalize takes a VecNormalize, an adapter's statistics, the path of a file of "
             f"either, or False, not {given!r}."
         )
-    return given
+    return None if isinstance(given, Mapping) and "observation" not in given else given
 
 
 def _unpickled(path: str | os.PathLike[str], trust: bool) -> Any:
