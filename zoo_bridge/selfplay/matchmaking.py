@@ -11,7 +11,6 @@ import jax
 import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
-from scipy.optimize import brentq
 from scipy.special import expit, log_ndtr, logsumexp, softmax
 
 from zoo_bridge.core.errors import InvalidArgumentError, real_number, unknown_id, whole_number
@@ -76,6 +75,8 @@ def performance_rating(
         >>> round(performance_rating([100], [10**6], [10 / 11]))
         500
     """
+    from scipy.optimize import brentq  # which takes 0.2 s to import
+
     others, counts = np.array([prior, *ratings]), np.array([1.0, *games])
     total = counts @ [0.5, *scores]
 
