@@ -37,6 +37,7 @@ def test_the_public_names_and_a_built_in_game_load_no_extra():
     loaded = packages_after(
         "from zoo_bridge import *\n"
         "import zoo_bridge.league, zoo_bridge.policies, zoo_bridge.selfplay\n"
+        "import zoo_bridge.adapters.jumanji\n"
         "to_parallel('zoo/matrix')"
     )
     assert "jax" in loaded

@@ -15,17 +15,10 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 GAME = Drawn(1, action=PUSH)
 
 
-@pytest.fixture(scope="module")
-def made():
-    """Adapters share compiled code while they live."""
-    return []
-
-
 @pytest.fixture
-def twins(made):
+def twins():
     """Two copies, batched by us and by Gymnasium. In 1.2, a dropped wrapper closes its batch."""
-    made.append((zb.to_vector(GAME, 2), SyncVectorEnv([lambda: zb.to_gymnasium(GAME)] * 2)))
-    return made[-1]
+    return zb.to_vector(GAME, 2), SyncVectorEnv([lambda: zb.to_gymnasium(GAME)] * 2)
 
 
 def play(venv, steps=20):

@@ -61,7 +61,7 @@ def test_the_kit_s_seed_tests():
 
 
 def test_the_kit_s_render_test():
-    kit.render_test(partial(zb.to_aec, Lasting()))
+    kit.render_test(partial(zb.to_aec, GAMES["knockout"]))
 
 
 def test_the_kit_s_max_cycles_test():

@@ -47,13 +47,6 @@ def count_of(venv):
     return round(float(adapter_of(venv).get_statistics()["observation"]["count"]))
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _shared_compiled_code():
-    alive = [make(game) for make in (batched, looped) for game in (FLAT_BOARD, NORMALIZED)]
-    yield
-    alive.clear()
-
-
 @pytest.mark.parametrize("make", [batched, looped, lambda game: VecFrameStack(batched(game), 2)])
 def test_under_vec_normalize_the_buffer_holds_what_the_policy_saw(make, tmp_path):
     venv = VecNormalize(make(FLAT_BOARD))

@@ -9,10 +9,7 @@ import pytest
 
 from tests.ecosystem.consumers import output_of
 
-pytestmark = [
-    pytest.mark.sweep,
-    pytest.mark.skipif(sys.platform != "linux", reason="fork is the default on Linux only"),
-]
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="fork is the default on Linux only")
 
 
 @pytest.fixture(scope="module")

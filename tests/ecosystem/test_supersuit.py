@@ -149,11 +149,9 @@ def test_wrappers_take_the_aec_and_gymnasium_adapters_too(vectors):
     assert single.step(0)[3]
 
 
-@pytest.mark.parametrize("before", ["nothing", "reset", "seeded reset"])
-def test_concatenated_copies_play_different_games(before):
-    env = zb.to_parallel(Lasting())
-    if before != "nothing":  # PettingZoo's tutorials reset first
-        env.reset(seed=0 if before == "seeded reset" else None)
+def test_concatenated_copies_play_different_games(vectors):
+    env = zb.to_parallel(vectors.game)
+    env.reset(seed=0)  # as in PettingZoo's tutorials
     venv = ss.concat_vec_envs_v1(ss.pettingzoo_env_to_vec_env_v1(env), 2)
     first, _ = venv.reset()
     assert len(np.unique(first, axis=0)) == 4

@@ -43,16 +43,22 @@ def test_seats_alternate_and_each_result_belongs_to_its_opponent():
 def test_long_games_count_as_often_as_short_ones_and_the_intervals_cover():
     # On 30% of the cards it wins with its first move, and else it draws a game ten times as long.
     game = Bids(steps=10, at_once=True)
-    results = [evaluate(game, gambler(0.3), constant(1), 200, seed=seed) for seed in range(100)]
-    lengths = np.concatenate([result.lengths for result in results])
-    assert set(lengths) == {1, 10}
+    runs = [evaluate(game, gambler(0.3), constant(1), 10_000, seed=seed) for seed in (0, 7, 7)]
+    assert (runs[0].returns != runs[1].returns).any()
+    np.testing.assert_array_equal(runs[1].returns, runs[2].returns)
+    returns, outcomes, lengths = (
+        np.concatenate([getattr(run, name) for run in runs[:2]]).reshape(100, 200)
+        for name in ("returns", "outcomes", "lengths")
+    )
+    results = [
+        Evaluation(*rows, None, None) for rows in zip(returns, outcomes, lengths, strict=True)
+    ]
+    assert set(lengths.flat) == {1, 10}
     assert binomtest(int((lengths == 1).sum()), 20_000, 0.3).pvalue > 0.001
     for name, truth in (("win_interval", 0.3), ("return_interval", 0.3 * 99)):
         intervals = [getattr(result, name) for result in results]
         covered = sum(low < truth < high for low, high in intervals)
         assert 87 <= covered < 100
-    again = evaluate(game, gambler(0.3), constant(1), 200, seed=7)
-    np.testing.assert_array_equal(again.returns, results[7].returns)
 
 
 def test_the_intervals_are_wilsons_and_students():

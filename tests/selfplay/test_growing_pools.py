@@ -88,7 +88,7 @@ def test_memory_grows_with_pool_plus_copies_and_not_with_their_product(recurrent
 
 
 def test_another_pool_of_the_same_kind_compiles_nothing_and_plays_its_own_policies():
-    game = Bids()
+    game = Bids(steps=2, at_once=True)
     keep_programs(game)
     Recorder(OpponentWrapper(game, pool_of(game, first=constant(1))), 4).play(1)
     gc.collect()

@@ -118,7 +118,12 @@ def test_another_process_goes_on_bit_for_bit(midway, tmp_path):
     assert pickle.loads((tmp_path / "trace").read_bytes()) == [play(venv, 10)] * 2
 
 
-def test_a_clone_goes_on_and_follows_a_pool_of_its_own():
+def pickled(value):
+    return pickle.loads(pickle.dumps(value))
+
+
+@pytest.mark.parametrize("clone", [pickled, pytest.param(copy.deepcopy, marks=pytest.mark.sweep)])
+def test_a_clone_goes_on_and_follows_a_pool_of_its_own(clone):
     # A lambda comes back from a pickle as another function, which the clone's pool must share.
     nameless = JaxPolicy(lambda _, memory, *seen: (memory + 1, memory), memory=np.int32(3))
     pool = pool_of(GAME, gone=nameless, kept=nameless)
@@ -126,9 +131,9 @@ def test_a_clone_goes_on_and_follows_a_pool_of_its_own():
     original.reset(seed=0)
     play(original, 1)
     pool.remove("gone")
-    twins = pickle.loads(pickle.dumps(original)), copy.deepcopy(original)
-    for own in (pool, *(twin.game.populations[0] for twin in twins)):
+    twin = clone(original)
+    for own in (pool, twin.game.populations[0]):
         own.add("new", own["kept"])
     expected = play(original, 7)
     assert met(expected) == [{"gone", "kept"}, {"kept", "new"}]
-    assert [play(twin, 7) for twin in twins] == [expected] * 2
+    assert play(twin, 7) == expected
