@@ -148,6 +148,20 @@ def test_jumanjis_wrappers_batch_and_reset_it():
     assert steps.last().sum(axis=0).min() >= 2
 
 
+def test_a_dead_unit_has_no_discount_and_the_suites_own_object_is_found():
+    class Fallen(Toy):
+        upstream = object()
+
+        def _timestep(self, *arguments):
+            alive = {"alive": jnp.array([True, False])}
+            return super()._timestep(*arguments).replace(agent_info=alive)
+
+    view = to_jumanji(Fallen())
+    assert timeline(view, 1)[-1][1].discount.tolist() == [1, 0]
+    assert view.unwrapped is Fallen.upstream
+
+
+@pytest.mark.sweep
 def test_mpe_has_all_observations_as_its_state_and_bootstraps_at_the_limit():
     game = zb.make("jaxmarl/MPE_simple_spread_v3", max_cycles=2)
     view = to_jumanji(game, global_state=True)
@@ -160,6 +174,7 @@ def test_mpe_has_all_observations_as_its_state_and_bootstraps_at_the_limit():
     )
 
 
+@pytest.mark.sweep
 def test_smax_gives_dead_units_no_discount_and_says_who_won():
     view = to_jumanji(zb.make("jaxmarl/HeuristicEnemySMAX", scenario="3m"), global_state=True)
 
