@@ -7,6 +7,7 @@ import pytest
 
 import zoo_bridge as zb
 from tests.league.players import playing
+from tests.support.compiles import counting_compiles
 from zoo_bridge.experiments.sources import open_match, open_source
 from zoo_bridge.policies import RandomPolicy
 from zoo_bridge.selfplay import Population
@@ -83,6 +84,19 @@ def test_the_interval_of_a_mixture_holds_its_return_in_19_of_20_evaluations():
     players, rock = open_match(open_source(pool, game), "rock")
     intervals = [players.evaluate(rock, 200, seed)[None].return_interval for seed in range(100)]
     assert sum(low <= 0 <= high for low, high in intervals) >= 90
+
+
+def test_a_mixture_compiles_once_and_so_do_the_folders_of_one_game(result_of):
+    pool = Population(RPS)
+    for name in "abc":
+        pool.add(name, RandomPolicy())
+    pool.save("even")
+    pool.spec.update_prob_list({"a": 0.9, "b": 0.09, "c": 0.01})
+    pool.save("uneven")
+    result_of("evaluate even --episodes 8 --side player_0")
+    with counting_compiles() as compiled:
+        assert result_of("evaluate uneven --side player_0")["scores"][0]["episodes"] == 1000
+    assert not compiled.names
 
 
 def test_a_remedy_that_takes_python_is_marked(error_of):

@@ -5,8 +5,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import zoo_bridge as zb
 from zoo_bridge.policies import JaxPolicy
 from zoo_bridge.selfplay import Population
+
+# One object for all files, since each is compiled by itself.
+KUHN, RPS = zb.make("zoo/kuhn_poker"), zb.make("zoo/rock_paper_scissors")
 
 
 def _odds(shares, observation, mask):

@@ -9,13 +9,12 @@ from open_spiel.python.algorithms import exploitability, policy_aggregator
 from stable_baselines3 import PPO
 
 import zoo_bridge as zb
-from tests.league.players import playing, pool_of
+from tests.league.players import KUHN, playing, pool_of
 from zoo_bridge.league import best_response, nash_conv
 from zoo_bridge.policies import JaxPolicy, RandomPolicy
 from zoo_bridge.policies.lookup import observation_code
 from zoo_bridge.selfplay import OpponentWrapper, Population, evaluate
 
-KUHN = zb.make("zoo/kuhn_poker")
 CODE = [1030657780, 3033403938]
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import zoo_bridge as zb
-from tests.league.players import Remote, playing, pool_of
+from tests.league.players import KUHN, RPS, Remote, playing, pool_of
 from tests.selfplay.lottery import Lottery
 from zoo_bridge.league import payoff_table, payoffs, ratings, solve
 from zoo_bridge.league.table import ARRAYS
@@ -113,7 +113,7 @@ def test_blocks_give_the_same_results_anywhere_and_in_any_order(monkeypatch):
 
 
 def test_the_solution_goes_straight_into_the_spec():
-    game = zb.make("zoo/rock_paper_scissors")
+    game = RPS
     players = pool_of(game, {name: playing(*np.eye(3)[i % 3]) for i, name in enumerate("rpsR")})
     table = payoff_table(game, players, episodes=2)
     assert table.mean[1].tolist() == [1, 0, -1, 1]
@@ -122,7 +122,7 @@ def test_the_solution_goes_straight_into_the_spec():
 
 
 def test_played_poker_agrees_with_its_tree():
-    game = zb.make("zoo/kuhn_poker")
+    game = KUHN
     players = pool_of(game, {"random": RandomPolicy(), "bold": playing(0.2, 0.8)})
     table, exact = payoff_table(game, players, 10_000), payoff_table(game, players, exact=True)
     assert abs(table.mean - exact.mean)[0, 1] < 4 * table.standard_error[0, 1] < exact.mean[1, 0]

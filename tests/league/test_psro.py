@@ -13,7 +13,7 @@ import pytest
 import zoo_bridge as zb
 from examples import psro as example
 from tests.league.editing import edited_versions
-from tests.league.players import Remote, playing
+from tests.league.players import KUHN, RPS, Remote, playing
 from tests.selfplay.lottery import Lottery
 from tests.support.compiles import counting_compiles
 from zoo_bridge.fused import FusedPPO
@@ -30,7 +30,6 @@ from zoo_bridge.league.league import save_league
 from zoo_bridge.policies import RandomPolicy
 from zoo_bridge.training.defaults import default_settings
 
-KUHN, RPS = zb.make("zoo/kuhn_poker"), zb.make("zoo/rock_paper_scissors")
 FIXTURE = Path(__file__).parent / "kuhn_league_v1"
 V2 = Path(__file__).parents[1] / "experiments" / "v2"
 

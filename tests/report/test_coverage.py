@@ -4,14 +4,13 @@ import numpy as np
 import pytest
 
 import zoo_bridge as zb
-from tests.league.players import playing, pool_of
+from tests.league.players import RPS, playing, pool_of
 from zoo_bridge.league import cross_play, nash_conv_lower_bound, payoff_table, solve
 from zoo_bridge.report import Estimate
 
 # The row wins with its first action and loses with its second, whatever the column does.
 BET = zb.make("zoo/matrix", payoffs=[[1, 1], [-1, -1]])
 MEETING = zb.make("zoo/matrix", payoffs=[[(1, 1), (0, 0)], [(0, 0), (1, 1)]])
-RPS = zb.make("zoo/rock_paper_scissors")
 
 
 def assert_covers(held, most=1.0):

@@ -14,14 +14,13 @@ import pytest
 
 import zoo_bridge as zb
 from tests.cli.games import Agree
-from tests.league.players import playing, pool_of
+from tests.league.players import RPS, playing, pool_of
 from zoo_bridge import league as leagues
 from zoo_bridge.league import payoff_table, psro, ratings, replay, review, write_report
 from zoo_bridge.policies import JaxPolicy, RandomPolicy
 from zoo_bridge.report.plots import plot_side_returns
 from zoo_bridge.selfplay import Population
 
-RPS = zb.make("zoo/rock_paper_scissors")
 # Each id, and how it is shown.
 HOSTILE = {
     "<img src=x onerror=document.title='hacked'>": None,

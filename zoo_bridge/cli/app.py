@@ -38,7 +38,7 @@ for _command in (
     *(games.info, games.check, training.train, training.league),
     *(stored.evaluate, stored.play, stored.record, stored.report, stored.export, games.bench),
 ):
-    app.command()(_command)
+    app.command(_command.__name__)(_command)
 
 
 @app.callback()

@@ -2,10 +2,13 @@
 
 import dataclasses
 import functools
+import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import jax
 
 from zoo_bridge.core.errors import (
     IncompatibleError,
@@ -64,6 +67,9 @@ def open_source(
     lineup = _opened(source)
     if lineup.kind == "game":
         game = source if game is None else game
+    if lineup.recipe is not None and lineup.kind != "object" and not lineup.recipe.needs_game:
+        shared = _stored_recipe(json.dumps(lineup.recipe.as_json()), jax.enable_x64.value)
+        lineup = dataclasses.replace(lineup, recipe=shared)
     stored = lineup.recipe
     if stored is None:
         recipe = None if game is None else GameRecipe.for_game(game, options)
@@ -157,6 +163,12 @@ def split_source(source: str | os.PathLike[str]) -> tuple[Path, str | None]:
             if text[at] == ":" and os.path.isdir(text[:at]):
                 return Path(text[:at]), text[at + 1 :]
     return Path(text), None
+
+
+@functools.lru_cache(maxsize=16)
+def _stored_recipe(text: str, x64: bool) -> GameRecipe:
+    """One object for all the folders of a game, which is then built and compiled once."""
+    return GameRecipe.from_json(json.loads(text), "A stored recipe")
 
 
 def _opened(source: object) -> Lineup:

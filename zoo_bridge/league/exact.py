@@ -240,7 +240,8 @@ class GameTree:
             return described(*game.step(state, chosen, jax.random.key(0)))
 
         dealer = jax.jit(jax.vmap(lambda index: described(*deal(index))))
-        node_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(dealer(np.zeros(1, np.int32))))
+        chunk = jax.tree.leaves(dealer.eval_shape(np.zeros(_CHUNK, np.int32)))
+        node_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in chunk) // _CHUNK
         nodes = _in_chunks(dealer, self._within_limits(np.arange(len(chance)), 0, node_bytes))
         zeros = np.zeros((len(chance), seats))
         paths = _Histories(chance, zeros.astype(int), zeros, zeros)

@@ -7,7 +7,7 @@ that file's one atomic move commits an iteration, and whatever a crash left beyo
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
@@ -183,8 +183,8 @@ def review(
     history, lead = [], table.mean - table.column_mean
     for size in range(1, max(lead.shape) + 1):
         oldest = zip(solve(lead[:size, :size]), lead.shape, strict=True)
-        row, column = (np.pad(mixture, (0, length - len(mixture))) for mixture, length in oldest)
-        step = apply_solution(game, teams, pools, table, row, column, table.exact)
+        solution = [np.pad(mixture, (0, length - len(mixture))) for mixture, length in oldest]
+        step = apply_solution(game, teams, pools, table, solution, table.exact)
         bound = table.least_gain(step.mixtures) if size < max(lead.shape) else None
         history.append(step.model_copy(update={"lower_bound": bound}))
     settings = {
@@ -206,12 +206,12 @@ def apply_solution(
     teams: Teams,
     populations: Populations,
     table: PayoffTable,
-    row: np.ndarray,
-    column: np.ndarray,
+    solution: Sequence[np.ndarray],
     enumerable: bool,
 ) -> Iteration:
     """Give the populations these mixtures over the table's policies, and evaluate them."""
-    column, mixtures, exact = column if table.sides else row, [], None
+    row, column = solution[0], solution[1 if table.sides else 0]
+    mixtures, exact = [], None
     for pool, shares in zip(pools_in(populations), table.by_id((row, column)), strict=False):
         set_mixture(pool, shares)
         mixtures.append({name: share for name, share in shares.items() if share > 0})

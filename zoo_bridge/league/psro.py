@@ -54,7 +54,7 @@ from zoo_bridge.league.oracles import (
 )
 from zoo_bridge.league.payoffs import payoff_table
 from zoo_bridge.league.solvers import Solver, find_solver, solve
-from zoo_bridge.league.table import PayoffTable, attach, attached
+from zoo_bridge.league.table import PayoffTable, as_vectors, attach, attached
 from zoo_bridge.policies import RandomPolicy
 from zoo_bridge.pools import Folder, GameRecipe, PolicySource, Population
 from zoo_bridge.pools.teams import Teams, TeamsLike, plain_game
@@ -300,10 +300,8 @@ class _PSRO:
     def evaluate(self, populations: Populations, started: float) -> tuple[PayoffTable, Iteration]:
         """Complete the table, and give the populations its solution."""
         table = self._payoffs(populations)
-        row, column = solve(table, self.solver)
-        step = apply_solution(
-            self.game, self.teams, populations, table, row, column, self.enumerable
-        )
+        solution = solve(table, self.solver)
+        step = apply_solution(self.game, self.teams, populations, table, solution, self.enumerable)
         return table, step.model_copy(update={"seconds": round(CLOCK.now() - started, 3)})
 
     def reopen(
@@ -403,8 +401,7 @@ def _agree(table: PayoffTable, other: PayoffTable) -> bool:
 
 def _gain(table: PayoffTable, before: Iteration) -> float:
     """What the last row and the last column gain over the mixtures that they responded to."""
-    row = [before.mixtures[0].get(name, 0.0) for name in table.row_ids]
-    column = [before.mixtures[-1].get(name, 0.0) for name in table.column_ids]
+    row, column = as_vectors(table, before.mixtures)
     rows, columns = table.mean @ column, row @ table.column_mean
     return float(max(0, rows[-1] - rows @ row) + max(0, columns[-1] - columns @ column))
 

@@ -134,7 +134,7 @@ class PayoffTable:
         Args:
             mixtures: As for `values`.
         """
-        row, column = self._shares(mixtures)
+        row, column = as_vectors(self, mixtures)
         widening = ndtri(1 - 0.05 / (sum(self.mean.shape) + 1)) / ndtri(0.975)  # Bonferroni's
         with np.errstate(invalid="ignore"):  # one game a pair has an infinite margin
             ours, theirs = widening * self.margin, widening * self.column_margin
@@ -149,7 +149,7 @@ class PayoffTable:
         Args:
             mixtures: For each population, its probabilities by id, as in `Iteration.mixtures`.
         """
-        row, column = self._shares(mixtures)
+        row, column = as_vectors(self, mixtures)
         return float(row @ self.mean @ column), float(row @ self.column_mean @ column)
 
     def by_id(self, values: Iterable[np.ndarray]) -> tuple[dict[str, float], dict[str, float]]:
@@ -167,9 +167,11 @@ class PayoffTable:
         )
         return row, column
 
-    def _shares(self, mixtures: Sequence[Mapping[str, float]]) -> tuple[np.ndarray, np.ndarray]:
-        row = np.array([mixtures[0].get(name, 0.0) for name in self.row_ids])
-        return row, np.array([mixtures[-1].get(name, 0.0) for name in self.column_ids])
+
+def as_vectors(table: PayoffTable, mixtures: Sequence[Mapping[str, float]]) -> list[np.ndarray]:
+    """Each population's probabilities by id, as those of the rows and those of the columns."""
+    axes = [(mixtures[0], table.row_ids), (mixtures[-1], table.column_ids)]
+    return [np.array([shares.get(id, 0.0) for id in ids]) for shares, ids in axes]
 
 
 class MeanReturn(NamedTuple):

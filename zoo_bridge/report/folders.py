@@ -231,7 +231,7 @@ def _playable(
     notes: list[str],
 ) -> dict[str, Lineup]:
     """Each folder's policies, if its game can be built. Stored results are reported without."""
-    lineups: dict[str, Lineup] = {}
+    lineups = {}
     for name, path in paths.items():
         try:
             lineup = open_source(path, game, options, other_game=other_game)
@@ -244,9 +244,7 @@ def _playable(
         else:
             told = {note for run in lineup.runs for note in run.notes}
             notes += [note for note in lineup.notes if note not in told]
-            # One object for equal games, so that they compile once.
-            same = (one.recipe for one in lineups.values() if one.recipe == lineup.recipe)
-            lineups[name] = dataclasses.replace(lineup, recipe=next(same, lineup.recipe))
+            lineups[name] = lineup
     return lineups
 
 
