@@ -11,8 +11,7 @@ import zoo_bridge as zb
 from tests.ecosystem.games import Drawn, parallel_episode
 from zoo_bridge import games
 from zoo_bridge.adapters.gymnasium import VectorAdapter
-from zoo_bridge.registration import registered_id
-from zoo_bridge.registration.ids import KNOWN_IDS
+from zoo_bridge.registration import KNOWN_IDS, registered_id
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -1,5 +1,3 @@
-import os
-import subprocess
 import sys
 
 import pytest
@@ -47,14 +45,6 @@ def lenient(**options):
 def own(tmp_path):
     (tmp_path / "own_games.py").write_text(OWN_GAMES)
     return f"{tmp_path}/own_games.py"
-
-
-def run_python(code):
-    # JAX itself would report an accelerator that it cannot use.
-    variables = {**os.environ, "JAX_PLATFORMS": "cpu"}
-    return subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, env=variables, check=False
-    )
 
 
 @pytest.mark.parametrize(
@@ -196,15 +186,3 @@ def test_a_third_party_adds_a_suite_through_an_entry_point(tmp_path, monkeypatch
     assert len(play(zb.wrap(sys.modules["parlour_games"].Table()))) - 1 == 4
     with pytest.raises(UnknownIdError, match="parlour/pennies"):
         zb.make("parlour/penies")
-
-
-def test_importing_loads_no_suite_and_making_prints_nothing():
-    result = run_python(
-        "import sys, zoo_bridge as zb\n"
-        "heavy = {'jaxmarl', 'pgx', 'jumanji', 'gymnax', 'torch', 'matplotlib'}\n"
-        "assert not heavy & sys.modules.keys(), heavy & sys.modules.keys()\n"
-        "for name in ['pgx/tic_tac_toe', 'jumanji/Snake-v1', 'gymnax/CartPole-v1']:\n"
-        "    zb.make(name)\n"
-        "print('still heard')\n"
-    )
-    assert (result.stdout, result.stderr) == ("still heard\n", "")

@@ -11,33 +11,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from zoo_bridge.core import Env
-from zoo_bridge.core.env import State
-from zoo_bridge.core.errors import IncompatibleError, whole_number
-from zoo_bridge.suites._foreign import (
-    ForeignEnv,
-    Transition,
-    as_info,
-    as_member,
-    box,
-    building,
-    check_options,
-    draw_robot,
-    in_working_precision,
+from zoo_bridge.core import Env, State
+from zoo_bridge.core.errors import whole_number
+from zoo_bridge.suites._foreign.drawing import draw_robot
+from zoo_bridge.suites._foreign.env import ForeignEnv, Outcome
+from zoo_bridge.suites._foreign.upstream import (
+    construct,
+    driver_error,
     is_plain,
-    keyword_names,
-    layers,
     silenced,
-    with_counts,
+    stack_of,
     with_limit,
 )
+from zoo_bridge.suites._foreign.values import as_info, as_member, box
 
 with silenced():  # MJX reports that Warp is missing
     from brax import envs, fluid
     from brax.envs.inverted_pendulum import InvertedPendulum
     from brax.envs.wrappers import training
 
-__all__ = ["env_ids", "make", "wrap"]
 
 _DEFAULT_LENGTH = 1000  # that of `brax.envs.create`
 _LONGEST = 2**24  # Brax counts steps in a float32
@@ -65,24 +57,17 @@ def env_ids() -> list[str]:
 
 def make(name: str, max_cycles: int | None = None, **options: Any) -> Env:
     """The robot `name`. Options: its constructor's arguments, `episode_length`, `action_repeat`."""
-    game, robot = f"brax/{name}", envs._envs[name]
-    check_options(game, options, [*keyword_names(robot), "episode_length", "action_repeat"])
     episodes = episode_options(options, max_cycles, _DEFAULT_LENGTH)
-    own = with_counts({key: options[key] for key in options if key not in episodes}, robot)
-
-    def build() -> Env:
-        return BraxEnv(training.EpisodeWrapper(robot(**own), **episodes))
-
-    with building(game, options), warnings.catch_warnings():
+    own = {key: value for key, value in options.items() if key not in episodes}
+    with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Brax System, pi")  # its advice to move to MJX
-        return in_working_precision(build)
+        robot = construct(f"brax/{name}", envs._envs[name], own, also=episodes)
+    return BraxEnv(training.EpisodeWrapper(robot, **episodes))
 
 
 def wrap(upstream: object) -> Env | None:
     """The `Env` for a Brax environment, bare or in wrappers that keep its interface."""
-    if isinstance(upstream, envs.Env):
-        return in_working_precision(lambda: BraxEnv(upstream))
-    return None
+    return BraxEnv(upstream) if isinstance(upstream, envs.Env) else None
 
 
 def episode_options(
@@ -110,44 +95,38 @@ class BraxEnv(ForeignEnv):
         self.upstream = upstream
         # `envs.create` adds that wrapper by default. It would replace the last observation.
         self._episodic = upstream.env if is_plain(upstream, *self._resets) else upstream
-        *wrappers, self._robot = layers(self._episodic, "env")
+        *wrappers, self._robot = stack_of(self._episodic, "env")
         self.name = f"{self._suite}/{type(self._robot).__name__}"
         repeat = 1
         for wrapper in reversed(wrappers):
             if isinstance(wrapper, self._resets + self._batches):
-                raise IncompatibleError(
-                    f"{type(wrapper).__name__} batches or resets {self.name}, which the adapters "
-                    "do themselves. Pass the environment without it."
-                )
+                raise driver_error(wrapper)
             if isinstance(wrapper, training.EpisodeWrapper):
                 repeat *= wrapper.action_repeat
                 self.time_limit = math.ceil(wrapper.episode_length / wrapper.action_repeat)
         if hasattr(self._robot, "dt"):
             self.render_fps = max(1, round(1 / (float(self._robot.dt) * repeat)))
+        system = getattr(self._robot, "sys", None)
+        self._drawable = getattr(system, "mj_model", None) is not None
+        self._swims = bool(getattr(system, "enable_fluid", False))
         self._declare(None, box(-1, 1, (upstream.action_size,), np.float32))
 
-    @property
-    def can_render(self) -> bool:
-        return getattr(getattr(self._robot, "sys", None), "mj_model", None) is not None
-
-    def render(self, state: State) -> np.ndarray:
-        if not self.can_render:
-            return super().render(state)
+    def _draw(self, state: State) -> np.ndarray:
         return draw_robot(self._robot.sys.mj_model, state.pipeline_state.q)
 
-    def _reset(self, key: Array) -> Transition:
-        with working_fluid():
-            return self._transition(self._episodic.reset(key))
+    def _reset(self, key: Array) -> Outcome:
+        with working_fluid() if self._swims else contextlib.nullcontext():
+            return self._outcome(self._episodic.reset(key))
 
-    def _step(self, state: State, action: Array, key: Array) -> Transition:
-        with working_fluid():
-            return self._transition(self._episodic.step(state, action))
+    def _step(self, state: State, action: Array, key: Array) -> Outcome:
+        with working_fluid() if self._swims else contextlib.nullcontext():
+            return self._outcome(self._episodic.step(state, action))
 
-    def _transition(self, state: State) -> Transition:
+    def _outcome(self, state: State) -> Outcome:
         done, cut = state.done > 0, state.info.get("truncation", 0) > 0
         # A robot marks a limit of its own as `time_out`. The pendulum marks its fall so too.
         if not isinstance(self._robot, InvertedPendulum):
             cut |= state.info.get("time_out", 0) > 0
         info = {name: value for name, value in state.info.items() if name not in _BOOKKEEPING}
         observation, info = as_member(None, state.obs), as_info({**state.metrics, **info})
-        return Transition(observation, state, state.reward, done & (cut == 0), done, info)
+        return Outcome(observation, state, state.reward, done & (cut == 0), done, info)

@@ -14,30 +14,20 @@ from gymnasium import Space
 from gymnasium.spaces import Box
 from jax import Array
 
-from zoo_bridge.core import Env
-from zoo_bridge.core.env import State
+from zoo_bridge.core import Env, State
 from zoo_bridge.core.errors import IncompatibleError
-from zoo_bridge.suites._foreign import (
-    ForeignEnv,
-    Transition,
-    as_info,
-    as_member,
-    box,
-    building,
+from zoo_bridge.suites._foreign import limits
+from zoo_bridge.suites._foreign.env import ForeignEnv, Outcome
+from zoo_bridge.suites._foreign.upstream import (
     check_options,
     declared_space,
     defined_in,
-    fields_of,
-    in_working_precision,
-    layers,
-    limits,
     silenced,
-    to_gymnasium,
+    stack_of,
     with_fields,
     with_limit,
 )
-
-__all__ = ["env_ids", "make", "wrap"]
+from zoo_bridge.suites._foreign.values import as_info, as_member, box, fields_of, to_gymnasium
 
 _LIMIT = "max_timesteps"
 _FULL_GAME = "craftax.craftax.envs.craftax_symbolic_env"
@@ -52,23 +42,19 @@ def env_ids() -> list[str]:
 
 def make(name: str, max_cycles: int | None = None, **options: Any) -> Env:
     """The game `name`. Options: the fields of its `EnvParams` and `StaticEnvParams`."""
-    game = f"craftax/{name}"
-
-    def build() -> Env:
-        stock = make_craftax_env_from_name(name, auto_reset=False)
-        records = stock.static_env_params, stock.default_params
-        check_options(game, options, [field for one in records for field in fields_of(one) or ()])
-        changes = with_limit(options, _LIMIT, max_cycles)
-        static, params = (with_fields(record, changes) for record in records)
-        return CraftaxEnv(type(stock)(static), params)
-
-    with building(game, options):
-        return in_working_precision(build)
+    stock = make_craftax_env_from_name(name, auto_reset=False)
+    records = stock.static_env_params, stock.default_params
+    check_options(
+        f"craftax/{name}", options, [key for one in records for key in fields_of(one) or ()]
+    )
+    changes = with_limit(options, _LIMIT, max_cycles)
+    static, params = (with_fields(record, changes) for record in records)
+    return CraftaxEnv(type(stock)(static), params)
 
 
 def wrap(upstream: object) -> Env | None:
     """The `Env` for a Craftax environment, with or without its auto-reset."""
-    *wrappers, game = layers(upstream)
+    *wrappers, game = stack_of(upstream)
     if not isinstance(game, EnvironmentAutoReset | EnvironmentNoAutoReset):
         return None
     own_step = not defined_in("craftax", game, "step")
@@ -77,7 +63,7 @@ def wrap(upstream: object) -> Env | None:
             f"{type(upstream).__name__}.step may reset by itself, and so lose each episode's last "
             "observation. Pass the bare game, override its step_env, or use zb.wrappers."
         )
-    return in_working_precision(lambda: CraftaxEnv(game, game.default_params))
+    return CraftaxEnv(game, game.default_params)
 
 
 class CraftaxEnv(ForeignEnv):
@@ -91,22 +77,22 @@ class CraftaxEnv(ForeignEnv):
         self.time_limit = limits.time_limit(getattr(params, _LIMIT))
         self._declare(self._declared_observations(), to_gymnasium(upstream.action_space(params)))
 
-    def render(self, state: State) -> np.ndarray:
+    def _draw(self, state: State) -> np.ndarray:
         return np.array(_renderer(_is_classic(state))(state)).clip(0, 255).astype(np.uint8)
 
-    def _reset(self, key: Array) -> Transition:
+    def _reset(self, key: Array) -> Outcome:
         observation, state = self.upstream.reset(key, self._params)
-        return Transition(as_member(None, observation), state)
+        return Outcome(as_member(None, observation), state)
 
-    def _step(self, state: State, action: Array, key: Array) -> Transition:
+    def _step(self, state: State, action: Array, key: Array) -> Outcome:
         game, params = self.upstream, self._params
         step = game.step_env if isinstance(game, EnvironmentAutoReset) else game.step
         observation, state, reward, done, info = step(key, state, action, params)
         # Craftax's one flag includes the limit. A death on the very last step is still a death.
         ends_anyway = game.is_terminal(state, params.replace(max_timesteps=state.timestep + 1))
         terminated = jnp.logical_and(done, (state.timestep < params.max_timesteps) | ends_anyway)
-        info = _own(info, state)
-        return Transition(as_member(None, observation), state, reward, terminated, done, info)
+        info = _info_with_achievements(info, state)
+        return Outcome(as_member(None, observation), state, reward, terminated, done, info)
 
     def _declared_observations(self) -> Space | None:
         space = declared_space(self.upstream.observation_space, self._params)
@@ -122,8 +108,8 @@ def _is_classic(state: State) -> bool:
     return hasattr(state, "zombies")
 
 
-def _own(info: Mapping[str, Any], state: State) -> dict[str, Any]:
-    """With the achievements so far, and without `discount`, which is 0 at the limit too."""
+def _info_with_achievements(info: Mapping[str, Any], state: State) -> dict[str, Any]:
+    """It leaves out `discount`, which is 0 at the limit too."""
     classic = _is_classic(state)
     common = importlib.import_module(f"craftax.craftax{'_classic' * classic}.envs.common")
     # Craftax reports them only when it ends an episode itself, and a wrapper may end one sooner.

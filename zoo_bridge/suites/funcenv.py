@@ -13,26 +13,11 @@ from gymnasium.spaces import Discrete
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from jax import Array
 
-from zoo_bridge.core import Env, TimeStep
-from zoo_bridge.core.env import State
+from zoo_bridge.core import Env, PyTree, State, TimeStep
 from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, import_extra
-from zoo_bridge.core.node import PyTree
-from zoo_bridge.suites._foreign import (
-    ForeignEnv,
-    Transition,
-    accepts,
-    as_info,
-    as_member,
-    as_tree,
-    building,
-    check_options,
-    from_tree,
-    in_working_precision,
-    is_plain,
-    layers,
-)
-
-__all__ = ["env_ids", "make", "wrap"]
+from zoo_bridge.suites._foreign.env import ForeignEnv, Outcome
+from zoo_bridge.suites._foreign.upstream import accepts, check_options, is_plain, stack_of
+from zoo_bridge.suites._foreign.values import as_info, as_member, as_tree, from_tree
 
 # Each game's namespace in Gymnasium's registry, its module there and its class.
 _GAMES = {
@@ -63,15 +48,14 @@ def make(name: str, max_cycles: int | None = None, **options: Any) -> Env:
         )
     upstream.default_params = params
     limit = max_cycles or gymnasium.spec(f"{namespace}/{name}").max_episode_steps
-    with building(game, options):
-        return in_working_precision(lambda: FunctionalEnv(upstream, limit))
+    return FunctionalEnv(upstream, limit)
 
 
 def wrap(upstream: object) -> Env | None:
     """The `Env` for a `FuncEnv`, or for what `gymnasium.make` builds around one."""
     if isinstance(upstream, FuncEnv):
-        return in_working_precision(lambda: FunctionalEnv(upstream, None))
-    *wrappers, game = layers(upstream, "env")
+        return FunctionalEnv(upstream, None)
+    *wrappers, game = stack_of(upstream, "env")
     if not isinstance(game, FunctionalJaxEnv | FunctionalJaxVectorEnv):
         return None
     for layer in [*wrappers, game]:
@@ -82,7 +66,7 @@ def wrap(upstream: object) -> Env | None:
                 "gymnasium.make, and use zb.wrappers."
             )
     limits = [layer._max_episode_steps for layer in wrappers if isinstance(layer, TimeLimit)]
-    return in_working_precision(lambda: FunctionalEnv(game.func_env, min(limits, default=None)))
+    return FunctionalEnv(game.func_env, min(limits, default=None))
 
 
 class TimedState(NamedTuple):
@@ -98,6 +82,7 @@ class FunctionalEnv(ForeignEnv):
     def __init__(self, upstream: FuncEnv, time_limit: int | None) -> None:
         self.upstream, self.time_limit = upstream, time_limit
         self.name = f"funcenv/{type(upstream).__name__}"
+        self._drawable = type(upstream).render_image is not FuncEnv.render_image
         # CliffWalking declares its four moves as a Box of one integer.
         self._boxed = type(upstream).transition.__module__ == _CLIFF_WALKING
         self._declare(
@@ -107,29 +92,24 @@ class FunctionalEnv(ForeignEnv):
     def reset(self, key: Array) -> tuple[State, TimeStep]:
         state, timestep = super().reset(key)
         # A first state may hold a plain number where later ones hold an array.
-        return jax.tree.map(_in_shape, self._state, state), timestep
+        state = jax.tree.map(lambda model, x: jnp.broadcast_to(x, model.shape), self._state, state)
+        return state, timestep
 
-    @property
-    def can_render(self) -> bool:
-        return type(self.upstream).render_image is not FuncEnv.render_image
-
-    def render(self, state: State) -> np.ndarray:
-        if not self.can_render:
-            return super().render(state)
+    def _draw(self, state: State) -> np.ndarray:
         import_extra("pygame", "render", "Drawing this game")
         # `render_close` is not called: it would quit pygame, and with it any open window.
         game = from_tree(jax.tree.map(np.asarray, state.game))
         return np.array(self._call("render_image", game, self.upstream.render_init())[1], np.uint8)
 
-    def _reset(self, key: Array) -> Transition:
+    def _reset(self, key: Array) -> Outcome:
         game = self._call("initial", key)
         state, info = TimedState(as_tree(game), jnp.int32(0)), self._call("state_info", game)
-        return Transition(self._observe(game, key), state, info=as_info(info))
+        return Outcome(self._observe(game, key), state, info=as_info(info))
 
-    def _step(self, state: TimedState, action: PyTree, key: Array) -> Transition:
+    def _step(self, state: TimedState, action: PyTree, key: Array) -> Outcome:
         before, action = from_tree(state.game), action[None] if self._boxed else action
         game, steps = self._call("transition", before, action, key), state.steps + 1
-        return Transition(
+        return Outcome(
             self._observe(game, key),
             TimedState(as_tree(game), steps),
             self._call("reward", before, action, game, key),
@@ -149,7 +129,3 @@ class FunctionalEnv(ForeignEnv):
         if params is None or transformed or not accepts(function, *arguments, params):
             return function(*arguments)
         return function(*arguments, params)
-
-
-def _in_shape(model: jax.ShapeDtypeStruct, leaf: Array) -> Array:
-    return jnp.broadcast_to(leaf, model.shape)

@@ -11,26 +11,12 @@ from navix import observations
 from navix.environments import KeyCorridor
 from navix.rendering.cache import RenderingCache
 
-from zoo_bridge.core import Env
-from zoo_bridge.core.env import State
+from zoo_bridge.core import Env, State
 from zoo_bridge.core.errors import unknown_id
-from zoo_bridge.suites._foreign import (
-    ForeignEnv,
-    Transition,
-    as_info,
-    as_member,
-    box,
-    building,
-    check_options,
-    defined_in,
-    fields_of,
-    in_working_precision,
-    is_stock,
-    limits,
-    with_limit,
-)
-
-__all__ = ["env_ids", "make", "wrap"]
+from zoo_bridge.suites._foreign import limits
+from zoo_bridge.suites._foreign.env import ForeignEnv, Outcome
+from zoo_bridge.suites._foreign.upstream import check_options, defined_in, is_stock, with_limit
+from zoo_bridge.suites._foreign.values import as_info, as_member, box, fields_of
 
 # Navix declares 0 to 8 or to 255. Its symbols reach 10, a wall is -1, and 100 pads a cropped view.
 _TRUE_BOUNDS = {
@@ -54,23 +40,19 @@ def env_ids() -> list[str]:
 
 def make(name: str, max_cycles: int | None = None, **options: Any) -> Env:
     """The task `name`. Options: those of `navix.make`; `observation_fn` may be given by name."""
-    game = f"navix/{name}"
-    check_options(game, options, fields_of(navix.make(name)) or ())
+    check_options(f"navix/{name}", options, fields_of(navix.make(name)) or ())
     given = with_limit(options, "max_steps", max_cycles)
     if isinstance(kind := given.get("observation_fn"), str):
         by_name = {function.__name__: function for function in _TRUE_BOUNDS}
         if kind not in by_name:
             raise unknown_id("observation_fn", kind, by_name)
         given["observation_fn"] = by_name[kind]
-    with building(game, options):
-        return in_working_precision(lambda: NavixEnv(navix.make(name, **given)))
+    return NavixEnv(navix.make(name, **given))
 
 
 def wrap(upstream: object) -> Env | None:
     """The `Env` for any `navix.Environment`."""
-    if isinstance(upstream, navix.Environment):
-        return in_working_precision(lambda: NavixEnv(upstream))
-    return None
+    return NavixEnv(upstream) if isinstance(upstream, navix.Environment) else None
 
 
 class NavixEnv(ForeignEnv):
@@ -93,18 +75,18 @@ class NavixEnv(ForeignEnv):
             declared = box(low, high, (), np.int32)
         self._declare(declared, _space(upstream.action_space))
 
-    def render(self, state: State) -> np.ndarray:
+    def _draw(self, state: State) -> np.ndarray:
         frame = np.asarray(observations.rgb(self._whole(state).state))
         return frame.repeat(_FRAME_SCALE, 0).repeat(_FRAME_SCALE, 1)
 
-    def _reset(self, key: Array) -> Transition:
-        return self._transition(self.upstream.reset(key))
+    def _reset(self, key: Array) -> Outcome:
+        return self._outcome(self.upstream.reset(key))
 
-    def _step(self, state: State, action: Array, key: Array) -> Transition:
+    def _step(self, state: State, action: Array, key: Array) -> Outcome:
         # Navix's `step` also computes a reset, for the step after an episode's last.
         own = not defined_in("navix", self.upstream, "step")
         step = self.upstream.step if own else self.upstream._step
-        return self._transition(step(self._whole(state), action))
+        return self._outcome(step(self._whole(state), action))
 
     def _whole(self, timestep: navix.Timestep) -> navix.Timestep:
         if self._keeps_background:
@@ -112,12 +94,12 @@ class NavixEnv(ForeignEnv):
         background = RenderingCache.init(timestep.state.grid)
         return timestep.replace(state=timestep.state.replace(cache=background))
 
-    def _transition(self, timestep: navix.Timestep) -> Transition:
+    def _outcome(self, timestep: navix.Timestep) -> Outcome:
         if not self._keeps_background:
             timestep = timestep.replace(state=timestep.state.replace(cache=None))
         flags = timestep.is_termination(), timestep.is_truncation()
         observation, info = as_member(None, timestep.observation), as_info(timestep.info)
-        return Transition(observation, timestep, timestep.reward, *flags, info)
+        return Outcome(observation, timestep, timestep.reward, *flags, info)
 
 
 def _space(space: navix.spaces.Space) -> Space:

@@ -4,18 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from zoo_bridge.core import Env
-from zoo_bridge.core.env import State
+from zoo_bridge.core import Env, State
 from zoo_bridge.core.errors import UnsupportedError
-from zoo_bridge.suites._foreign import (
-    building,
-    check_options,
-    draw_robot,
-    in_working_precision,
-    is_plain,
-    layers,
-    silenced,
-)
+from zoo_bridge.suites._foreign.drawing import draw_robot
+from zoo_bridge.suites._foreign.upstream import check_options, is_plain, silenced, stack_of
 
 with silenced():
     import mujoco
@@ -24,8 +16,6 @@ with silenced():
     from mujoco_playground import MjxEnv, dm_control_suite, wrapper
 
 from zoo_bridge.suites.brax import BraxEnv, episode_options
-
-__all__ = ["env_ids", "make", "wrap"]
 
 # The Reacher tasks compare MuJoCo's version as text, so from 3.10 on they call this removed name.
 if not hasattr(mujoco.MjSpec, "find_body"):
@@ -45,16 +35,13 @@ def make(name: str, max_cycles: int | None = None, **options: Any) -> Env:
     game, config = f"playground/{name}", dm_control_suite.get_default_config(name)
     check_options(game, options, set(config) - _WARP_ONLY)
     changes = {**options, **episode_options(options, max_cycles, config.episode_length)}
-    with building(game, options):
-        return in_working_precision(
-            lambda: PlaygroundEnv(dm_control_suite.load(name, config, {**changes, "impl": "jax"}))
-        )
+    return PlaygroundEnv(dm_control_suite.load(name, config, {**changes, "impl": "jax"}))
 
 
 def wrap(upstream: object) -> Env | None:
     """The `Env` for any `MjxEnv`, bare or in wrappers that keep its interface."""
-    if isinstance(upstream, MjxEnv | Wrapper) and isinstance(layers(upstream, "env")[-1], MjxEnv):
-        return in_working_precision(lambda: PlaygroundEnv(upstream))
+    if isinstance(upstream, MjxEnv | Wrapper) and isinstance(stack_of(upstream, "env")[-1], MjxEnv):
+        return PlaygroundEnv(upstream)
     return None
 
 
@@ -66,11 +53,12 @@ class PlaygroundEnv(BraxEnv):
     _batches = (*BraxEnv._batches, wrapper.BraxDomainRandomizationVmapWrapper)
 
     def __init__(self, upstream: Any) -> None:
-        *wrappers, task = layers(upstream, "env")
+        *wrappers, task = stack_of(upstream, "env")
         if task.mjx_model.impl.value != "jax":
             raise UnsupportedError(
-                f"{type(task).__name__} runs on MJX's Warp backend, whose copies share buffers and "
-                'cannot be reset one by one. Load it with config_overrides={"impl": "jax"}.'
+                f"{type(task).__name__} runs on MJX's Warp backend, whose sub-environments share "
+                "buffers and cannot be reset one by one. Load it with "
+                'config_overrides={"impl": "jax"}.'
             )
         episodic, config = upstream, task._config
         if "episode_length" in config and not any(isinstance(w, EpisodeWrapper) for w in wrappers):
@@ -79,11 +67,7 @@ class PlaygroundEnv(BraxEnv):
                 episodic, config.episode_length, config.get("action_repeat", 1)
             )
         super().__init__(episodic)
-        self.upstream = upstream
+        self.upstream, self._drawable = upstream, True
 
-    @property
-    def can_render(self) -> bool:
-        return True
-
-    def render(self, state: State) -> np.ndarray:
+    def _draw(self, state: State) -> np.ndarray:
         return draw_robot(self._robot.mj_model, state.data.qpos, state.data.mocap_pos)

@@ -12,17 +12,16 @@ import contextlib
 import functools
 import importlib
 import importlib.metadata
-import inspect
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
 
-from zoo_bridge.core import Env
+from zoo_bridge.core import Env, layers
 from zoo_bridge.core.env import TeamsLike
 from zoo_bridge.core.errors import (
     InvalidArgumentError,
@@ -35,8 +34,9 @@ from zoo_bridge.core.errors import (
 )
 from zoo_bridge.core.node import HostOnly
 from zoo_bridge.core.sessions import is_pure
-from zoo_bridge.core.wrapper import layers
 from zoo_bridge.suites import user_games
+from zoo_bridge.suites._foreign.env import in_working_precision
+from zoo_bridge.suites._foreign.upstream import accepts, building, keyword_names
 from zoo_bridge.suites.pettingzoo import is_game
 from zoo_bridge.wrappers import TimeLimit
 
@@ -44,8 +44,7 @@ ENTRY_POINT_GROUP = "zoo_bridge.suites"
 
 
 class _Suite(NamedTuple):
-    module: str
-    package: str | None = None  # what it imports. Its extra has the suite's name.
+    package: str | None = None  # what it imports. Its module and its extra have the suite's name.
     # The options whose text is only ever compared with the suite's own words, or parsed as a map.
     words: tuple[str, ...] = ()
 
@@ -58,19 +57,19 @@ _JAXMARL_WORDS = (
 
 
 _SUITES = {
-    "zoo": _Suite("zoo_bridge.games"),
-    "jaxmarl": _Suite("zoo_bridge.suites.jaxmarl", "jaxmarl", _JAXMARL_WORDS),
-    "pgx": _Suite("zoo_bridge.suites.pgx", "pgx"),
-    "jumanji": _Suite("zoo_bridge.suites.jumanji", "jumanji"),
-    "gymnax": _Suite("zoo_bridge.suites.gymnax", "gymnax"),
-    "craftax": _Suite("zoo_bridge.suites.craftax", "craftax"),
+    "zoo": _Suite(),
+    "jaxmarl": _Suite("jaxmarl", _JAXMARL_WORDS),
+    "pgx": _Suite("pgx"),
+    "jumanji": _Suite("jumanji"),
+    "gymnax": _Suite("gymnax"),
+    "craftax": _Suite("craftax"),
     # Before Brax, whose wrappers its tasks come in.
-    "playground": _Suite("zoo_bridge.suites.playground", "mujoco_playground"),
-    "brax": _Suite("zoo_bridge.suites.brax", "brax", ("backend",)),
-    "navix": _Suite("zoo_bridge.suites.navix", "navix", ("observation_fn",)),
-    "xminigrid": _Suite("zoo_bridge.suites.xminigrid", "xminigrid", ("grid_type",)),
-    "funcenv": _Suite("zoo_bridge.suites.funcenv", "gymnasium"),
-    "crazyrl": _Suite("zoo_bridge.suites.crazyrl"),
+    "playground": _Suite("mujoco_playground"),
+    "brax": _Suite("brax", ("backend",)),
+    "navix": _Suite("navix", ("observation_fn",)),
+    "xminigrid": _Suite("xminigrid", ("grid_type",)),
+    "funcenv": _Suite("gymnasium"),
+    "crazyrl": _Suite(),
 }
 
 
@@ -81,8 +80,8 @@ def _plugins() -> dict[str, importlib.metadata.EntryPoint]:
 
 def _load(suite: str) -> ModuleType:
     if suite in _SUITES:
-        module, package, _ = _SUITES[suite]
-        if package is None:
+        module = "zoo_bridge.games" if suite == "zoo" else f"zoo_bridge.suites.{suite}"
+        if _SUITES[suite].package is None:
             return importlib.import_module(module)
         return import_extra(module, suite, f"The suite {suite!r}")
     plugins = _plugins()
@@ -229,62 +228,53 @@ def _suite_game(env_id: str, options: dict[str, Any], max_cycles: int | None) ->
     suite = _load(suite_name)
     if name not in suite.env_ids():
         raise unknown_id("environment", env_id, env_ids(suite_name))
-    if max_cycles is not None and "max_cycles" in inspect.signature(suite.make).parameters:
+    if max_cycles is not None and "max_cycles" in keyword_names(suite.make):
         options = {**options, "max_cycles": max_cycles}
-    return suite.make(name, **options)
+    if suite_name not in _SUITES or _SUITES[suite_name].package is None:
+        return suite.make(name, **options)
+    with building(env_id, options):
+        return in_working_precision(lambda: suite.make(name, **options))
 
 
 def _user_game(
     import_path: str, options: dict[str, Any], max_cycles: int | None
 ) -> tuple[Env, int | None]:
     """The game, and the limit that it has yet to get."""
-    found = user_games.find(import_path)
+    found: Any = user_games.find(import_path)
     ours = {
         name: options[name]
         for name in ("teams", "workers")
-        if name in options and not user_games.has_parameter(found, name)
+        if name in options and name not in keyword_names(found)
     }
     own = {name: value for name, value in options.items() if name not in ours}
-    built = user_games.build(import_path, found, own, max_cycles)
-    if is_game(built):
-        return _user_pettingzoo_game(found, built, own, max_cycles, **ours)
-    if ours:
-        built = user_games.build(import_path, found, options, max_cycles)
-    try:
-        game = wrap(built).plain()
-    except InvalidArgumentError as error:
-        raise InvalidArgumentError(f"{import_path} gives no game: {error}") from error
+    built: Any = user_games.build(import_path, found, own, max_cycles)
+    if not is_game(built):
+        if ours:  # so they are the game's own, or to be refused
+            built = user_games.build(import_path, found, options, max_cycles)
+        try:
+            game = wrap(built).plain()
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"{import_path} gives no game: {error}") from error
+    elif built is found:
+        game = wrap(built, **ours)
+    else:
+        # PettingZoo's own factories hand `**kwargs` on to the game.
+        has_limit = "max_cycles" in keyword_names(found) or hasattr(built.unwrapped, "max_cycles")
+        built.close()
+        if max_cycles and has_limit and accepts(found, **own, max_cycles=max_cycles):
+            own["max_cycles"], max_cycles = max_cycles, None
+        game = wrap(functools.partial(found, **own), **ours)
     if max_cycles is not None:
         user_games.require_no_earlier_limit(game, max_cycles)
     return game, max_cycles
 
 
-def _user_pettingzoo_game(
-    found: Any, built: Any, options: dict[str, Any], max_cycles: int | None, **ours: Any
-) -> tuple[Env, int | None]:
-    if built is not found:
-        # PettingZoo's own factories hand `**kwargs` on to the game.
-        takes_limit = user_games.has_parameter(found, "max_cycles") or (
-            hasattr(built.unwrapped, "max_cycles") and user_games.accepts(found, "max_cycles")
-        )
-        built.close()
-        if max_cycles is not None and takes_limit:
-            options, max_cycles = {**options, "max_cycles": max_cycles}, None
-        found = functools.partial(found, **options)
-    game: Any = wrap(found, **ours)
-    if max_cycles is not None:
-        game.require_no_earlier_limit(max_cycles)
-    return game, max_cycles
-
-
-def _suites_in_use() -> Iterator[ModuleType]:
+def _wrapped_by_its_suite(upstream: object) -> Env | None:
+    # An object cannot come from a package that was never imported.
+    ours = [name for name, one in _SUITES.items() if not one.package or one.package in sys.modules]
     # Plugins come first: their games may subclass a suite's, and they know them better.
-    for entry in _plugins().values():
-        yield entry.load()
-    for name, suite in _SUITES.items():
-        # An object cannot come from a package that was never imported.
-        if suite.package is None or suite.package in sys.modules:
-            yield _load(name)
+    found = (_load(name).wrap(upstream) for name in [*_plugins(), *ours])
+    return next((env for env in found if env is not None), None)
 
 
 def wrap(upstream: object, *, teams: TeamsLike | None = None, workers: int = 1) -> Env:
@@ -316,7 +306,10 @@ def wrap(upstream: object, *, teams: TeamsLike | None = None, workers: int = 1) 
         ours["workers"] = workers
     if isinstance(upstream, str):
         return make(upstream, **ours)
-    env = upstream if isinstance(upstream, Env) else _of_a_suite(upstream)
+    env = upstream if isinstance(upstream, Env) else None
+    if env is None:
+        require_own_jax()
+        env = in_working_precision(lambda: _wrapped_by_its_suite(upstream))
     if env is not None:
         if ours:
             raise InvalidArgumentError(
@@ -327,19 +320,13 @@ def wrap(upstream: object, *, teams: TeamsLike | None = None, workers: int = 1) 
     from zoo_bridge.suites.pettingzoo.env import PettingZooEnv, copier
 
     factory: Any = copier(upstream) if is_game(upstream) else upstream
-    if callable(factory) and user_games.accepts(factory) and is_game(first := factory()):
+    if accepts(factory) and is_game(first := factory()):
         return PettingZooEnv(factory, first, teams, workers)
     raise InvalidArgumentError(
         f"{upstream!r} is not an environment of a known suite ({', '.join(_SUITES)}). Pass an "
         "instance of one or of your own zb.Env, an id, or a function without arguments that makes "
         "a PettingZoo game, such as connect_four_v3.env."
     )
-
-
-def _of_a_suite(upstream: object) -> Env | None:
-    require_own_jax()
-    found = (suite.wrap(upstream) for suite in _suites_in_use())
-    return next((env for env in found if env is not None), None)
 
 
 def as_env(env: object) -> Env:

@@ -1,6 +1,5 @@
 """Imports a user's own game, which is named as `file.py:Name` or `package.module:Name`."""
 
-import contextlib
 import hashlib
 import importlib
 import importlib.machinery
@@ -19,10 +18,10 @@ import cloudpickle
 import jax
 
 from zoo_bridge._compat import used_inputs
-from zoo_bridge.core import Env
 from zoo_bridge.core.errors import InvalidArgumentError, ZooBridgeError, unknown_id
-from zoo_bridge.core.spaces import placeholder
-from zoo_bridge.suites._foreign import limits, silenced
+from zoo_bridge.suites._foreign import limits
+from zoo_bridge.suites._foreign.env import idle_actions
+from zoo_bridge.suites._foreign.upstream import keyword_names, silenced
 
 
 def is_import_path(text: str) -> bool:
@@ -49,26 +48,10 @@ def find(import_path: str) -> object:
     where, _, name = import_path.rpartition(":")
     module = _import(where)
     if not hasattr(module, name):
-        raise unknown_id(f"class or function in {where} named", name, _defined_in(module))
+        members = vars(module).items()
+        own = [key for key, one in members if getattr(one, "__module__", None) == module.__name__]
+        raise unknown_id(f"class or function in {where} named", name, own)
     return getattr(module, name)
-
-
-def has_parameter(factory: Any, name: str) -> bool:
-    with contextlib.suppress(TypeError, ValueError):  # it has no signature
-        return name in inspect.signature(factory).parameters
-    return False
-
-
-def accepts(factory: Any, *names: str) -> bool:
-    """Whether it takes keywords of these names, or with none, can be called without arguments."""
-    try:
-        signature = inspect.signature(factory)
-        (signature.bind_partial if names else signature.bind)(**dict.fromkeys(names))
-    except TypeError:
-        return False
-    except ValueError:  # it has no signature, so a call must tell
-        pass
-    return True
 
 
 def build(
@@ -83,15 +66,10 @@ def build(
         if options:
             raise InvalidArgumentError(f"{import_path} is built already, so it takes no options.")
         return factory
-    problem = None
-    with contextlib.suppress(ValueError):  # it has no signature, so the call must tell
-        signature = inspect.signature(factory)
-        if max_cycles is not None and "max_cycles" in signature.parameters:
-            options = {**options, "max_cycles": max_cycles}
-        problem = _problem_with(options, factory, signature)
-    if problem:
-        named = (one.name for one in signature.parameters.values() if one.kind != one.VAR_KEYWORD)
-        known = list(dict.fromkeys([*named, "max_cycles"]))
+    if max_cycles is not None and "max_cycles" in keyword_names(factory):
+        options = {**options, "max_cycles": max_cycles}
+    if problem := _problem_with(options, factory):
+        known = list(dict.fromkeys([*keyword_names(factory), "max_cycles"]))
         raise InvalidArgumentError(f"{import_path}: {problem}. Its options are {known}.")
     try:
         return factory(**options)
@@ -104,31 +82,34 @@ def build(
         ) from error
 
 
-def require_no_earlier_limit(game: Env, max_cycles: int) -> None:
+def require_no_earlier_limit(game: Any, max_cycles: int) -> None:
     """Refuse a game that cuts its episodes off by itself before `max_cycles` could."""
-    own = game.time_limit or limits.declared_limit(game.upstream or game)
+    in_python = hasattr(game, "_truncated_after")
+    own = game._truncated_after if in_python else game.time_limit
+    own = own or limits.declared_limit(game.upstream or game)
     if own is None or own >= max_cycles:
         return
-    key = limits.any_key()
-    idle = {agent: placeholder(game.action_space(agent)) for agent in game.agents}
-    state = jax.eval_shape(game.reset, key)[0]
-    # A game that never truncates has a longest episode by its rules, which no limit could move.
-    if any(used_inputs(lambda state: game.step(state, idle, key)[1].truncated, state)):
-        raise InvalidArgumentError(
-            f"max_cycles={max_cycles} cannot take effect, because {game.name} has a limit of "
-            f"{own} steps. Raise that with the game's own option, or give its class or factory a "
-            "parameter max_cycles."
-        )
+    if not in_python:
+        key, idle = limits.any_key(), idle_actions(game)
+        state = jax.eval_shape(game.reset, key)[0]
+        # A game that never truncates has a longest episode by its rules, which no limit could move.
+        if not any(used_inputs(lambda state: game.step(state, idle, key)[1].truncated, state)):
+            return
+    raise InvalidArgumentError(
+        f"max_cycles={max_cycles} cannot take effect, because {game.name} has a limit of {own} "
+        "steps. Raise that with the game's own option, or give its class or factory a parameter "
+        "max_cycles."
+    )
 
 
-def _problem_with(
-    options: Mapping[str, Any], factory: Callable[..., object], signature: inspect.Signature
-) -> str | None:
+def _problem_with(options: Mapping[str, Any], factory: Callable[..., object]) -> str | None:
     try:
-        signature.bind(**options)
+        inspect.signature(factory).bind(**options)
     except TypeError as error:
         return str(error)
-    for name in options.keys() - signature.parameters.keys():
+    except ValueError:  # it has no signature, so the call must tell
+        return None
+    for name in options.keys() - keyword_names(factory):
         if _drops(factory, options, name):
             return f"it takes the option {name!r} into its ** arguments, and never uses it"
     return None
@@ -205,11 +186,6 @@ def _import_file(file: Path) -> ModuleType:
 def _file_of(module: ModuleType) -> Path | None:
     file = inspect.getattr_static(module, "__file__", None)
     return Path(file).resolve() if isinstance(file, str) else None
-
-
-def _defined_in(module: ModuleType) -> list[str]:
-    members = vars(module).items()
-    return [name for name, one in members if getattr(one, "__module__", None) == module.__name__]
 
 
 def _cause(error: BaseException, file: str | Path | None) -> str:

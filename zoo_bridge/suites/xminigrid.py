@@ -16,28 +16,20 @@ from xminigrid.envs.xland import XLandEnvParams
 from xminigrid.types import RuleSet, TimeStep
 from xminigrid.wrappers import DmEnvAutoResetWrapper, GymAutoResetWrapper
 
-from zoo_bridge.core import Env
-from zoo_bridge.core.env import State
-from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError
-from zoo_bridge.core.node import PyTree
-from zoo_bridge.suites._foreign import (
-    ForeignEnv,
-    Transition,
-    as_member,
-    box,
-    building,
+from zoo_bridge.core import Env, PyTree, State
+from zoo_bridge.core.errors import InvalidArgumentError
+from zoo_bridge.suites._foreign import limits
+from zoo_bridge.suites._foreign.env import ForeignEnv, Outcome
+from zoo_bridge.suites._foreign.upstream import (
     check_options,
-    fields_of,
-    in_working_precision,
+    driver_error,
     is_plain,
     is_stock,
-    layers,
-    limits,
+    stack_of,
     with_fields,
     with_limit,
 )
-
-__all__ = ["env_ids", "make", "wrap"]
+from zoo_bridge.suites._foreign.values import as_member, box, fields_of
 
 _RESETS = GymAutoResetWrapper, DmEnvAutoResetWrapper
 
@@ -49,17 +41,15 @@ def env_ids() -> list[str]:
 
 def make(name: str, max_cycles: int | None = None, **options: Any) -> Env:
     """The task `name`. Options: the fields of its params, among them XLand's `ruleset`."""
-    game, (upstream, params) = f"xminigrid/{name}", xminigrid.make(name)
-    check_options(game, options, {*(fields_of(params) or ())} - {"render_mode"})
-    changes = with_limit(options, "max_steps", max_cycles)
-    with building(game, options):
-        return in_working_precision(lambda: XMiniGridEnv(upstream, with_fields(params, changes)))
+    upstream, params = xminigrid.make(name)
+    check_options(f"xminigrid/{name}", options, {*(fields_of(params) or ())} - {"render_mode"})
+    return XMiniGridEnv(upstream, with_fields(params, with_limit(options, "max_steps", max_cycles)))
 
 
 def wrap(upstream: object) -> Env | None:
     """The `Env` for the pair `(env, params)` of `xminigrid.make`, or for a subclass of your own."""
     if isinstance(upstream, Environment):
-        if is_stock("xminigrid", layers(upstream)[-1]):
+        if is_stock("xminigrid", stack_of(upstream)[-1]):
             raise InvalidArgumentError(
                 "An XLand-MiniGrid environment keeps its size and its ruleset in its params. Pass "
                 "both, as in zb.wrap((env, params))."
@@ -67,7 +57,7 @@ def wrap(upstream: object) -> Env | None:
         upstream = upstream, upstream.default_params()
     match upstream:
         case (Environment() as game, EnvParams() as params):
-            return in_working_precision(lambda: XMiniGridEnv(game, params))
+            return XMiniGridEnv(game, params)
     return None
 
 
@@ -80,15 +70,12 @@ class XMiniGridEnv(ForeignEnv):
     def __init__(self, upstream: Environment, params: EnvParams) -> None:
         self.upstream, self.params = upstream, jax.tree.map(jnp.asarray, _checked(params))
         self._episodic = upstream._env if is_plain(upstream, *_RESETS) else upstream
-        self.name = f"xminigrid/{type(layers(upstream)[-1]).__name__}"
-        for layer in layers(self._episodic):
+        self.name = f"xminigrid/{type(stack_of(upstream)[-1]).__name__}"
+        for layer in stack_of(self._episodic):
             if isinstance(layer, _RESETS):
-                raise IncompatibleError(
-                    f"{type(layer).__name__} resets {self.name}, which the adapters do themselves. "
-                    "Pass the environment without it."
-                )
+                raise driver_error(layer)
         self.time_limit = limits.time_limit(params.max_steps)
-        one_task = self._drawn(self._any_key())[0]
+        one_task = self._one_task(self._any_key())[0]
         observations = _observations(upstream.observation_shape(one_task))
         self._declare(observations, Discrete(upstream.num_actions(one_task)))
 
@@ -104,18 +91,18 @@ class XMiniGridEnv(ForeignEnv):
         given = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), params, self.params)
         return self.replace(params=given)
 
-    def render(self, state: State) -> np.ndarray:
+    def _draw(self, state: State) -> np.ndarray:
         params = self.params.replace(render_mode="rgb_array")
         return np.array(self._episodic.render(params, jax.tree.map(jnp.asarray, state)))
 
-    def _reset(self, key: Array) -> Transition:
-        return _transition(self._episodic.reset(*self._drawn(key)))
+    def _reset(self, key: Array) -> Outcome:
+        return _outcome(self._episodic.reset(*self._one_task(key)))
 
-    def _step(self, state: State, action: Array, key: Array) -> Transition:
+    def _step(self, state: State, action: Array, key: Array) -> Outcome:
         # The running episode's rules are in its state, so any ruleset will do here.
-        return _transition(self._episodic.step(self._drawn(key)[0], state, action))
+        return _outcome(self._episodic.step(self._one_task(key)[0], state, action))
 
-    def _drawn(self, key: Array) -> tuple[EnvParams, Array]:
+    def _one_task(self, key: Array) -> tuple[EnvParams, Array]:
         """The params of one task, and the key that is left for its reset."""
         if not isinstance(benchmark := getattr(self.params, "ruleset", None), Benchmark):
             return self.params, key
@@ -152,6 +139,6 @@ def _observations(shape: Any) -> Space:
     return box(-np.inf, np.inf, (), np.float32)
 
 
-def _transition(timestep: TimeStep) -> Transition:
+def _outcome(timestep: TimeStep) -> Outcome:
     observation, last = as_member(None, timestep.observation), timestep.last()
-    return Transition(observation, timestep, timestep.reward, last & (timestep.discount == 0), last)
+    return Outcome(observation, timestep, timestep.reward, last & (timestep.discount == 0), last)

@@ -5,7 +5,7 @@ import pytest
 import zoo_bridge as zb
 from tests.conformance.test_every_id import STEPS, prove, train_briefly
 from tests.ecosystem.consumers import require
-from zoo_bridge.registration.ids import KNOWN_IDS
+from zoo_bridge.registration import KNOWN_IDS
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 GAMES = {

@@ -90,7 +90,7 @@ def test_what_would_play_another_game_is_named():
     game, params = xminigrid.make(EMPTY)
     with pytest.raises(InvalidArgumentError, match=r"zb.wrap\(\(env, params\)\)"):
         zb.wrap(game)
-    with pytest.raises(IncompatibleError, match="DmEnvAutoResetWrapper resets"):
+    with pytest.raises(IncompatibleError, match="DmEnvAutoResetWrapper batches or resets"):
         zb.wrap((wrappers.Wrapper(wrappers.DmEnvAutoResetWrapper(game)), params))
     with pytest.raises(InvalidArgumentError, match="load_benchmark"):
         zb.make(f"xminigrid/{ROOM}", ruleset="trivial-21k")
@@ -101,5 +101,5 @@ def test_what_would_play_another_game_is_named():
         def step(self, params, timestep, action):
             return super().step(params, timestep, action).replace(reward=jnp.float32(1))
 
-    with pytest.raises(IncompatibleError, match="Shaped resets"):
+    with pytest.raises(IncompatibleError, match="Shaped batches or resets"):
         zb.wrap((Shaped(game), params))

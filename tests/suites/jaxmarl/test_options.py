@@ -1,5 +1,6 @@
 """An option takes effect or is refused, and nothing is printed on the way."""
 
+import os
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import zoo_bridge as zb
 from zoo_bridge.core.errors import InvalidArgumentError, MissingExtraError, UnknownIdError
 
 SPREAD = "MPE_simple_spread_v3"
+TALKATIVE = ["ant_4x2", "overcooked_v2", "hanabi", "storm", "storm_2p", "storm_np", "jaxnav"]
 
 
 @pytest.mark.parametrize(
@@ -18,7 +20,7 @@ SPREAD = "MPE_simple_spread_v3"
         (SPREAD, {"rad": 1}, "no option 'rad'"),
         (SPREAD, {"N": 0}, "N must be a whole number"),
         (SPREAD, {"N": 4, "num_agents": 3}, "N already sets num_agents"),
-        (SPREAD, {"max_cycles": 5, "max_steps": 9}, "max_cycles already sets max_steps"),
+        (SPREAD, {"max_cycles": 5, "max_steps": 9}, "max_cycles=5 and max_steps=9 contradict"),
         (SPREAD, {"action_type": "continuous"}, "action_type must be one of"),
         (SPREAD, {"continuous_actions": "no"}, "continuous_actions must be one of"),
         (SPREAD, {"local_ratio": 2}, "local_ratio must be between"),
@@ -67,7 +69,11 @@ def test_jaxrobotarium_names_its_package():
 
 
 def run_python(code):
-    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    # JAX itself would report an accelerator that it cannot use.
+    variables = {**os.environ, "JAX_PLATFORMS": "cpu"}
+    return subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, env=variables, check=False
+    )
 
 
 @pytest.mark.sweep
@@ -84,9 +90,9 @@ def test_without_brax_only_mabrax_is_refused():
 @pytest.mark.parametrize(
     "names",
     [
-        ["overcooked"],
+        ["jaxmarl/overcooked", "pgx/tic_tac_toe", "jumanji/Snake-v1", "gymnax/CartPole-v1"],
         pytest.param(
-            ["ant_4x2", "overcooked_v2", "hanabi", "storm", "storm_2p", "storm_np", "jaxnav"],
+            [f"jaxmarl/{name}" for name in TALKATIVE],
             marks=pytest.mark.sweep,
         ),
     ],
@@ -96,9 +102,9 @@ def test_importing_and_building_print_nothing_and_leave_the_streams_and_backend(
         "import io, sys, matplotlib, zoo_bridge as zb\n"
         "matplotlib.use('svg')\n"
         "mine = sys.stdout = io.StringIO()\n"
-        f"games = [zb.make('jaxmarl/' + name) for name in {names}]\n"
+        f"games = [zb.make(name) for name in {names}]\n"
         "import jax; game = zb.make('jaxmarl/coin_game')\n"
-        "game.render(game.reset(jax.random.key(0))[0])\n"
+        "game.render(jax.jit(game.reset)(jax.random.key(0))[0])\n"
         "print(sys.stdout is mine, repr(mine.getvalue()), matplotlib.get_backend(),"
         " file=sys.__stdout__)"
     )

@@ -15,6 +15,7 @@ from zoo_bridge.core.errors import UnsupportedError, import_extra
 
 if TYPE_CHECKING:
     import mujoco
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _LEAST_REACH = 0.35  # metres in view on each side of the robot
@@ -28,11 +29,12 @@ _SPHERE = np.array(
 )
 
 
-def offscreen_figure(**options: object) -> "Figure":
-    """A `Figure(**options)` that pyplot does not know: it opens no window and needs no closing."""
-    figure = import_extra("matplotlib.figure", "render", "Drawing this game").Figure(**options)
+def square_plot(inches: int, margin: float = 0, **settings: Any) -> tuple["Figure", "Axes"]:
+    """A figure that pyplot does not know, so that it opens no window, and axes that fill it."""
+    figures = import_extra("matplotlib.figure", "render", "Drawing this game")
+    figure = figures.Figure(figsize=(inches, inches), dpi=100)
     import_extra("matplotlib.backends.backend_agg", "render", "Drawing").FigureCanvasAgg(figure)
-    return figure
+    return figure, figure.add_axes((margin, margin, 1 - 2 * margin, 1 - 2 * margin), **settings)
 
 
 def figure_to_rgb(figure: "Figure") -> np.ndarray:
@@ -108,10 +110,10 @@ def draw_robot(
         pose.mocap_pos = np.asarray(mocap_pos)
     mujoco.mj_kinematics(model, pose)
     across, up = pose.xpos[model.geom_bodyid[moving[0]], plane]
-    figure = offscreen_figure(figsize=(5, 5), dpi=100)
-    axes = figure.add_axes((0, 0, 1, 1))
+    figure, axes = square_plot(
+        5, xlim=(across - reach, across + reach), ylim=(up - reach, up + reach)
+    )
     axes.set_axis_off()
-    axes.set(xlim=(across - reach, across + reach), ylim=(up - reach, up + reach))
     tile = reach / 2  # of the ground, which shows how far the robot has come
     floors = pose.geom_xpos[model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE, 2]
     top = floors.max() if plane == [0, 2] and len(floors) else up + reach

@@ -14,22 +14,25 @@ from gymnasium import Space
 from gymnasium.spaces import Box
 from jax import Array
 
-from zoo_bridge.core import Env, TimeStep
+from zoo_bridge.core import Actions, Env, PyTree, State, TimeStep, Wrapper
 from zoo_bridge.core.batching import when
-from zoo_bridge.core.env import Actions, State
 from zoo_bridge.core.errors import IncompatibleError
-from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import placeholder
 from zoo_bridge.suites._foreign import limits
-from zoo_bridge.suites._foreign.construction import layers
-from zoo_bridge.suites._foreign.outputs import holding, info_like, templates, typed_like
-from zoo_bridge.suites._foreign.spaces import fitted_space
+from zoo_bridge.suites._foreign.upstream import stack_of
+from zoo_bridge.suites._foreign.values import (
+    fitted_space,
+    info_like,
+    templates,
+    typed_like,
+    widened,
+)
 
 T = TypeVar("T")
 AGENT = "agent_0"
 
 
-class Transition(NamedTuple):
+class Outcome(NamedTuple):
     """What a suite's reset or step gave. A reward or a flag is for all agents, or a row for each.
 
     `terminated` wins over `truncated`.
@@ -48,8 +51,9 @@ class Transition(NamedTuple):
 class ForeignEnv(Env):
     """Translates `upstream`, the game of another suite.
 
-    A suite fills in `_reset` and `_step`. With one agent, it then calls `_declare`. With several,
-    it also overrides `_joined` and `_per_agent`, calls `_trace`, and sets the spaces itself.
+    A suite fills in `_reset`, `_step` and perhaps `_draw`. With one agent, it then calls
+    `_declare`. With several, it also overrides `_joined` and `_per_agent`, calls `_trace`, and sets
+    the spaces itself.
 
     This class gives `upstream` the form of key that it works with, makes both methods return the
     same dtypes and infos, and tells a time limit from the rules. Where one flag reports both, the
@@ -59,13 +63,14 @@ class ForeignEnv(Env):
     agents: tuple[str, ...] = (AGENT,)
     _observation_spaces: Mapping[str, Space]
     _action_spaces: Mapping[str, Space]
-    # The templates of a transition's parts.
+    # The templates of an outcome's parts.
     _state: PyTree
     _observation: PyTree
     _info: Mapping[str, PyTree] = MappingProxyType({})
     _agent_info: Mapping[str, PyTree] = MappingProxyType({})
     _reward_shape: tuple[int, ...] = ()
     _raw_keys = False
+    _drawable = True  # unless `_draw` would fail for this game
     _longer: Any = None  # `upstream` with a later step limit, if that limit can end an episode
     # Where the limit cannot be moved: the state's leaves that count toward it, and its value.
     _counters: tuple[tuple[int, ...], float] | None = None
@@ -100,18 +105,28 @@ class ForeignEnv(Env):
         truncated = timestep.truncated | (ended & ~terminated)
         return stepped, timestep.replace(terminated=terminated, truncated=truncated)
 
-    @abstractmethod
-    def _reset(self, key: Array) -> Transition: ...
+    @property
+    def can_render(self) -> bool:
+        return self._drawable and type(self)._draw is not ForeignEnv._draw
+
+    def render(self, state: State) -> np.ndarray:
+        return self._draw(state) if self.can_render else super().render(state)
 
     @abstractmethod
-    def _step(self, state: State, action: PyTree, key: Array) -> Transition: ...
+    def _reset(self, key: Array) -> Outcome: ...
+
+    @abstractmethod
+    def _step(self, state: State, action: PyTree, key: Array) -> Outcome: ...
+
+    def _draw(self, state: State) -> np.ndarray:
+        raise NotImplementedError
 
     def _joined(self, actions: Actions) -> PyTree:
         """The agents' actions as `_step` takes them."""
         return jax.tree.map(jnp.asarray, actions[AGENT])
 
     def _per_agent(self, state: State, seen: PyTree, timestep: TimeStep) -> tuple[State, TimeStep]:
-        """Our state, and `timestep` with each agent's share of the transition's observation."""
+        """Our state, and `timestep` with each agent's share of the outcome's observation."""
         return state, timestep.replace(observation={AGENT: seen})
 
     def _declare(self, observations: Space | None, actions: Space) -> None:
@@ -120,19 +135,18 @@ class ForeignEnv(Env):
         self._reward_shape = objectives(self._trace(placeholder(actions)).reward.shape)
         self._observation_spaces = {AGENT: fitted_space(observations, self._observation)}
 
-    def _trace(self, action: PyTree, follow_reset: bool = False) -> Transition:
+    def _trace(self, action: PyTree, follow_reset: bool = False) -> Outcome:
         """Find the templates, as `templates` does, and return that of a step with `action`."""
 
-        def step(state: State) -> tuple[State, PyTree, Transition]:
-            played = self._step(state, jax.tree.map(jnp.asarray, action), self._any_key())
-            return played.state, played.observation, played
+        def step(state: State) -> Outcome:
+            return self._step(state, jax.tree.map(jnp.asarray, action), self._any_key())
 
-        def trace() -> Transition:
+        def trace() -> Outcome:
             first = jax.eval_shape(lambda: self._reset(self._any_key()))
-            self._state, self._observation, played = templates(
-                self.name, (first.state, first.observation), step, follow_reset
+            self._observation, self._state, played = templates(
+                self.name, first[:2], step, follow_reset
             )
-            self._info = holding({**first.info, **played.info}, first.info)
+            self._info = widened({**first.info, **played.info}, first.info)
             self._agent_info = played.agent_info
             return played
 
@@ -144,7 +158,7 @@ class ForeignEnv(Env):
         state = jax.tree.map(jnp.asarray, state)
         return self._emit(self._step(state, self._joined(actions), self._key(key)))
 
-    def _emit(self, played: Transition) -> tuple[State, TimeStep]:
+    def _emit(self, played: Outcome) -> tuple[State, TimeStep]:
         terminated, truncated = self._for_each(played.terminated), self._for_each(played.truncated)
         reward, shape = jnp.asarray(played.reward), (len(self.agents), *self._reward_shape)
         timestep = TimeStep(
@@ -196,7 +210,7 @@ class ForeignEnv(Env):
 
     def _inherits_count(self, package: str) -> bool:
         """Whether the suite's own game that this one derives from ends on a count by its rules."""
-        bases = type(layers(self.upstream)[-1]).__mro__
+        bases = type(stack_of(self.upstream)[-1]).__mro__
         parent = next(base for base in bases if base.__module__.startswith(f"{package}."))
         try:
             stock = self.replace(upstream=limits.with_game_class(self.upstream, parent))
@@ -230,3 +244,57 @@ class ForeignEnv(Env):
 def objectives(shape: tuple[int, ...]) -> tuple[int, ...]:
     """The shape of the reward space of an agent whose reward has this shape."""
     return () if math.prod(shape) == 1 else (math.prod(shape),)
+
+
+def idle_actions(game: Env) -> Actions:
+    return {agent: placeholder(game.action_space(agent)) for agent in game.agents}
+
+
+def in_working_precision(build: Callable[[], Any]) -> Any:
+    """`build()`, a game or None. Where that game cannot run with 64 bits, it is built with 32."""
+    if not jax.enable_x64.value:
+        return build()
+    try:
+        if (env := build()) is not None:
+            game, key = env.plain(), jax.random.key(0)
+            jax.eval_shape(lambda key: game.step(game.reset(key)[0], idle_actions(game), key), key)
+    except TypeError:
+        with jax.enable_x64(False):
+            return _In32Bits(build())
+    return env
+
+
+class _In32Bits(Wrapper):
+    """For a game that mixes widths once `jax_enable_x64` is on, and then does not trace."""
+
+    changes_play = False
+
+    @property
+    def params(self) -> PyTree:
+        return self.env.params  # type: ignore[attr-defined]
+
+    def reset(self, key: Array) -> tuple[State, TimeStep]:
+        with jax.enable_x64(False):
+            return self.env.reset(key)
+
+    def step(self, state: State, actions: Actions, key: Array) -> tuple[State, TimeStep]:
+        actions = jax.tree.map(_narrowed, actions)
+        with jax.enable_x64(False):
+            return self.env.step(state, actions, key)
+
+    def global_state(self, state: State) -> PyTree:
+        with jax.enable_x64(False):
+            return self.env.global_state(state)
+
+    def render(self, state: State) -> np.ndarray:
+        with jax.enable_x64(False):
+            return self.env.render(state)
+
+    def with_params(self, params: PyTree) -> Self:
+        with jax.enable_x64(False):
+            return super().with_params(params)
+
+
+def _narrowed(action: Array) -> Array:
+    action = jnp.asarray(action)
+    return action.astype(np.float32 if jnp.issubdtype(action.dtype, jnp.floating) else np.int32)

@@ -19,13 +19,11 @@ from zoo_bridge._compat import (
     known_options,
     used_inputs,
 )
-from zoo_bridge.core import Env, TimeStep
-from zoo_bridge.core.env import Actions, State
+from zoo_bridge.core import Actions, Env, PyTree, State, TimeStep
 from zoo_bridge.core.masks import random_legal_action
-from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import random_member
-from zoo_bridge.suites._foreign.construction import MOST_STEPS, layers
-from zoo_bridge.suites._foreign.records import is_number
+from zoo_bridge.suites._foreign.upstream import MOST_STEPS, altered, instance_of, stack_of
+from zoo_bridge.suites._foreign.values import is_number
 
 T = TypeVar("T")
 
@@ -81,7 +79,7 @@ def one_step_longer(upstream: object, names: Iterable[str] = LIMIT_NAMES) -> Any
     """A copy of the stack with later step limits, or None where no attribute holds one."""
     longer: Any = None
     found = False
-    for layer in reversed(layers(upstream)):
+    for layer in reversed(stack_of(upstream)):
         own = getattr(layer, "__dict__", {})
         later = later_limits(
             {name: own.get(name, getattr(type(layer), name, None)) for name in names}, names
@@ -93,19 +91,11 @@ def one_step_longer(upstream: object, names: Iterable[str] = LIMIT_NAMES) -> Any
 
 def with_game_class(upstream: object, kind: type) -> Any:
     """A copy of the stack whose innermost game is of the class `kind`."""
-    *wrappers, game = layers(upstream)
-    stack: Any = object.__new__(kind)
-    vars(stack).update(vars(game))
+    *wrappers, game = stack_of(upstream)
+    stack: Any = instance_of(kind, vars(game))
     for wrapper in reversed(wrappers):
         stack = altered(wrapper, _env=stack)
     return stack
-
-
-def altered(upstream: T, **changes: object) -> T:
-    """A shallow copy with some attributes changed. `copy.copy` recurses in some wrappers."""
-    clone = object.__new__(type(upstream))
-    vars(clone).update(vars(upstream), **changes)
-    return clone
 
 
 def end_alike(left: Env, right: Env) -> bool:

@@ -1,17 +1,36 @@
 """JaxMARL's games. A family is one class, and one entry in `_FAMILIES`."""
 
+import contextlib
+import os
+import sys
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 
 from zoo_bridge.core import Env
 from zoo_bridge.core.errors import IncompatibleError, MissingExtraError
-from zoo_bridge.suites._foreign import building, silenced_import
+from zoo_bridge.suites._foreign.upstream import silenced
+
+
+@contextlib.contextmanager
+def _silenced_import() -> Iterator[None]:
+    """JaxMARL's import puts the process's original streams in place of any others, and prints."""
+    with silenced(), contextlib.redirect_stderr(sys.stderr), contextlib.ExitStack() as restore:
+        # A Windows console does not survive the swap of its descriptor.
+        if (original := sys.__stdout__) is not None and os.name == "posix":
+            original.flush()
+            kept = restore.enter_context(open(os.dup(original.fileno()), "wb"))
+            restore.callback(os.dup2, kept.fileno(), original.fileno())
+            restore.callback(original.flush)
+            os.dup2(restore.enter_context(open(os.devnull, "wb")).fileno(), original.fileno())
+        yield
+
 
 try:
     with (
-        silenced_import(),
+        _silenced_import(),
         warnings.catch_warnings(action="ignore", category=DeprecationWarning),
         jax.enable_x64(False),  # some of its games fail on 64-bit constants
     ):
@@ -23,31 +42,13 @@ except AttributeError as error:
         "JaxMARL imports Brax, and the installed mujoco and mujoco-mjx do not match. Uninstall "
         'brax, or in your zoo_bridge checkout run: pip install ".[mabrax]"'
     ) from error
+else:
+    from zoo_bridge.suites.jaxmarl import base, families, mpe
 
-from zoo_bridge.suites.jaxmarl.base import Family
-from zoo_bridge.suites.jaxmarl.custom import Custom
-from zoo_bridge.suites.jaxmarl.jaxnav import JaxNav
-from zoo_bridge.suites.jaxmarl.mabrax import MaBrax
-from zoo_bridge.suites.jaxmarl.mpe import Mpe
-from zoo_bridge.suites.jaxmarl.overcooked import Overcooked, OvercookedV2
-from zoo_bridge.suites.jaxmarl.rounds import CoinGame, Storm
-from zoo_bridge.suites.jaxmarl.smax import Smax
-from zoo_bridge.suites.jaxmarl.turns import Hanabi, SwitchRiddle
-
-__all__ = ["env_ids", "make", "wrap"]
-
-_FAMILIES: tuple[type[Family], ...] = (
-    Mpe,
-    Smax,
-    MaBrax,
-    Overcooked,
-    OvercookedV2,
-    Hanabi,
-    Storm,
-    CoinGame,
-    SwitchRiddle,
-    JaxNav,
-    Custom,  # takes any MultiAgentEnv, so it comes last
+_FAMILIES: tuple[type[base.Family], ...] = (
+    *(mpe.Mpe, families.Smax, families.MaBrax, families.Overcooked, families.OvercookedV2),
+    *(families.Hanabi, families.Storm, families.CoinGame, families.SwitchRiddle, families.JaxNav),
+    base.Custom,  # takes any MultiAgentEnv, so it comes last
 )
 _FAMILY_OF_ID = {name: family for family in _FAMILIES for name in family.games}
 
@@ -60,16 +61,16 @@ def env_ids() -> list[str]:
 def make(name: str, /, *, max_cycles: int | None = None, **options: Any) -> Env:
     """Build the game of an id."""
     family = _FAMILY_OF_ID[name]
-    with building(f"jaxmarl/{name}", options), family.running():
+    with family.running():
         # Upstream's notes that Brax and the first Overcooked have successors.
         warnings.filterwarnings("ignore", "MABrax is deprecated|OvercookedV2 is now|Brax System")
-        return family.make(name, max_cycles, dict(options))
+        return family.make(name, max_cycles, options)
 
 
 def wrap(upstream: object) -> Env | None:
     """The `Env` for a JaxMARL environment, or None for any other object."""
     kind = type(upstream)
-    if any(base.__module__.startswith("jaxmarl.wrappers.") for base in kind.__mro__):
+    if any(one.__module__.startswith("jaxmarl.wrappers.") for one in kind.__mro__):
         raise IncompatibleError(
             f"{kind.__name__} is one of JaxMARL's wrappers. They work in `step`, which resets by "
             "itself and loses the last observation. Pass the environment inside it (its `_env`), "

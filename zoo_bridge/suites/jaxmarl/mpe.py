@@ -7,13 +7,13 @@ from jax import Array
 from jaxmarl import environments
 
 from zoo_bridge._compat import inert_key
-from zoo_bridge.core.env import Actions, State
+from zoo_bridge.core import PyTree, State
 from zoo_bridge.core.errors import whole_number
 from zoo_bridge.core.spaces import placeholder
-from zoo_bridge.suites._foreign import figure_to_rgb, keyword_names, offscreen_figure, to_gymnasium
-from zoo_bridge.suites._foreign.limits import time_limit
-from zoo_bridge.suites.jaxmarl.base import Family, Played
-from zoo_bridge.suites.jaxmarl.options import check_choice, construct, set_limit, translate
+from zoo_bridge.suites._foreign.drawing import figure_to_rgb, square_plot
+from zoo_bridge.suites._foreign.upstream import keyword_names, replaced_methods
+from zoo_bridge.suites._foreign.values import to_gymnasium
+from zoo_bridge.suites.jaxmarl.base import Family, Played, check_choice, expand_option
 
 # What a scenario passes on to the base class, which ignores any other keyword.
 _PHYSICS = (
@@ -60,25 +60,22 @@ _MPE2_COUNTS: dict[str, dict[str, tuple[str, ...]]] = {
 }
 
 
-def is_noiseless(upstream: Any) -> bool:
-    """Whether a step uses its key only for noise of size zero, which costs most of its time."""
-    stock = type(upstream) in Mpe.games.values() and not any(
-        callable(getattr(type(upstream), name, None)) for name in vars(upstream)
-    )
-    plain_step = type(upstream).step_env is environments.SimpleMPE.step_env
-    return stock and plain_step and not (np.any(upstream.u_noise) or np.any(upstream.c_noise))
-
-
 class Mpe(Family):
-    """Upstream checks its limit before it counts the step, so it plays `max_steps + 1` steps."""
+    """Upstream checks its limit before it counts the step, so it plays one step more."""
 
     games: ClassVar = {name: scenario for name, (scenario, _) in _SCENARIOS.items()}
     upstream_types = (environments.SimpleMPE,)
+    extra_steps = 1
 
     def __init__(self, upstream: environments.SimpleMPE) -> None:
-        self._noiseless = is_noiseless(upstream)
+        # Where a step uses its key only for noise of size zero, that costs most of its time.
+        self._noiseless = (
+            type(upstream) in self.games.values()
+            and type(upstream).step_env is environments.SimpleMPE.step_env
+            and not replaced_methods(upstream)
+            and not (np.any(upstream.u_noise) or np.any(upstream.c_noise))
+        )
         super().__init__(upstream)
-        self.time_limit = time_limit(upstream.max_steps, extra=1)
         prey = tuple(getattr(upstream, "good_agents", ()))
         hunters = tuple(agent for agent in self.agents if agent not in prey)
         if prey and hunters and set(prey) <= set(self.agents):
@@ -91,28 +88,25 @@ class Mpe(Family):
         also = [*_PHYSICS, *counts]
         for alias in counts.keys() & options.keys():
             count = whole_number(alias, options.pop(alias), int(alias != "num_obstacles"), 2**12)
-            translate(options, alias, dict.fromkeys(counts[alias], count))
+            expand_option(options, alias, dict.fromkeys(counts[alias], count))
         if "action_type" in keyword_names(scenario):
             also.append("continuous_actions")
             check_choice(options, "action_type", ["Discrete", "Continuous"])
             check_choice(options, "continuous_actions", [False, True])
             if "continuous_actions" in options:
                 kind = "Continuous" if options.pop("continuous_actions") else "Discrete"
-                translate(options, "continuous_actions", {"action_type": kind})
-        set_limit(options, max_cycles, extra_steps=1)
+                expand_option(options, "continuous_actions", {"action_type": kind})
         check_choice(options, "score_function", ["sum", "min"])
         options = _PRESETS.get(name, {}) | options
-        return cls(construct(name, scenario, options, also=also, without=fixed))
+        return cls(cls._construct(name, max_cycles, options, also=also, without=fixed))
 
-    def render(self, state: State) -> np.ndarray:
+    def _draw(self, state: State) -> np.ndarray:
         # Upstream's visualizer prints, and opens its figure through pyplot.
         from matplotlib.patches import Circle
 
         game, positions = self.upstream, np.asarray(state.p_pos)
-        figure = offscreen_figure(figsize=(5, 5), dpi=100)
-        axes = figure.add_axes((0, 0, 1, 1))
         reach = max(1.5, 1.1 * float(np.abs(positions).max()))
-        axes.set(xlim=(-reach, reach), ylim=(-reach, reach))
+        figure, axes = square_plot(5, xlim=(-reach, reach), ylim=(-reach, reach))
         axes.set_axis_off()
         entities = list(zip(positions, np.asarray(game.rad), game.colour, strict=False))
         for position, radius, colour in reversed(entities):  # agents on top of landmarks
@@ -127,20 +121,15 @@ class Mpe(Family):
         figure.text(0.02, 0.98, "\n".join([f"Step {int(state.step)}", *messages]), va="top")
         return figure_to_rgb(figure)
 
-    def _agent_names(self) -> tuple[str, ...]:
+    def _listed_agents(self) -> list[str]:
         # FACMAC lists its prey as agents, but moves them by script whatever they choose.
         scripted = isinstance(self.upstream, environments.SimpleFacmacMPE)
-        return tuple(self.upstream.adversaries if scripted else self.upstream.agents)
+        return list(self.upstream.adversaries if scripted else self.upstream.agents)
 
-    def _step_env(self, key: Array, state: State, actions: Actions) -> Played:
+    def _step_env(self, key: Array, state: State, actions: dict[str, PyTree]) -> tuple[PyTree, ...]:
         game = self.upstream
-        everyone = {
-            agent: actions[agent]
-            if agent in actions
-            else placeholder(to_gymnasium(game.action_space(agent)))
-            for agent in game.agents
-        }
-        return super()._step_env(inert_key() if self._noiseless else key, state, everyone)
+        idle = {agent: placeholder(to_gymnasium(game.action_space(agent))) for agent in game.agents}
+        return game.step_env(inert_key() if self._noiseless else key, state, idle | actions)
 
     def _cut_off(self, played: Played) -> Array:
         return played.state.step > self.upstream.max_steps

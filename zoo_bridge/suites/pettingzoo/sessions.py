@@ -1,8 +1,8 @@
 """The host's side of a compiled reset or step.
 
-The state of a copy is a ticket: its session's number, its row there, and how often that row has
-been reset or stepped. A ticket is good for one call, so a game never gets a move for a position
-that it has left. A ticket of zeros asks for nothing.
+The state of a sub-environment is a ticket: its session's number, its row there, and how often that
+row has been reset or stepped. A ticket is good for one call, so a game never gets a move for a
+position that it has left. A ticket of zeros asks for nothing.
 """
 
 import contextlib
@@ -19,38 +19,27 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from zoo_bridge.core import PyTree
 from zoo_bridge.core.errors import ResetNeededError, StorageError, UnsupportedError
-from zoo_bridge.core.node import PyTree, stored_as
+from zoo_bridge.core.node import stored_as
 from zoo_bridge.core.sessions import Session
-from zoo_bridge.suites.pettingzoo.games import Factory, Layout, Shard, bytes_of
-from zoo_bridge.suites.pettingzoo.workers import Worker
+from zoo_bridge.suites.pettingzoo.games import Factory, Layout, Shard, Worker, bytes_of
 
 
 @stored_as("ticket", "active", "global_state")
 class TicketState(NamedTuple):
-    """The state of one copy of a Python game."""
+    """The state of one sub-environment of a Python game."""
 
     ticket: Any
     active: Any
     global_state: PyTree
 
 
-@dataclasses.dataclass(frozen=True)
-class Blueprint:
-    """All that it takes to make and play instances."""
-
-    name: str
-    factory: Factory
-    rendering_factory: Factory | None
-    layout: Layout
-    workers: int
-
-
 class PythonSession(Session):
     """Its instances are made when they are first reset."""
 
     def __init__(self, host: "Host") -> None:
-        self._host, self._blueprint = host, host.blueprint
+        self._host = host
         # Random, so that a state from another process is never taken for one of this session.
         self.number = 1 + secrets.randbelow(2**31 - 1)
         self.failed = False  # since the last start, so that some instances are ahead of the states
@@ -99,14 +88,14 @@ class PythonSession(Session):
             parts = self._call("pickles", dict.fromkeys(range(self._shards), ()))
         except Exception as error:  # the game's own objects can raise anything
             raise UnsupportedError(
-                f"The state of {self._blueprint.name} cannot be saved, because the game cannot be "
+                f"The state of {self._host.name} cannot be saved, because the game cannot be "
                 f"pickled: {error}. Leave that out in its __getstate__, or start new episodes."
             ) from error
         return pickle.dumps(_Instances({row: data for part in parts for row, data in part.items()}))
 
     def restore(self, instances: "_Instances", state: TicketState) -> TicketState:
         rows = np.arange(len(state.ticket))
-        shards = min(self._blueprint.workers, len(rows))
+        shards = min(self._host.workers, len(rows))
         parts = {
             shard: ({row: data for row, data in instances.items() if row % shards == shard},)
             for shard in range(shards)
@@ -130,13 +119,13 @@ class PythonSession(Session):
     @property
     def _shards(self) -> int:
         """How many have a row. A worker's process starts with its first call."""
-        return min(self._blueprint.workers, len(self._counts))
+        return min(self._host.workers, len(self._counts))
 
     def _rows(self, tickets: np.ndarray) -> np.ndarray:
         numbers, rows, counts = tickets.T
         valid = (numbers == self.number).all() and (self._counts[rows] == counts).all()
         if self.failed or not valid or len(set(rows.tolist())) < len(rows):
-            raise out_of_step(self._blueprint.name)
+            raise out_of_step(self._host.name)
         return rows
 
     def _next_tickets(self, rows: np.ndarray) -> np.ndarray:
@@ -151,19 +140,19 @@ class PythonSession(Session):
             shard: (rows[own].tolist(), jax.tree.map(lambda leaf, own=own: leaf[own], inputs))
             for shard, own in parts.items()
         }
-        records = np.empty((len(rows), self._blueprint.layout.record.itemsize), np.uint8)
+        records = np.empty((len(rows), self._host.layout.record.itemsize), np.uint8)
         for own, result in zip(parts.values(), self._call(method, calls), strict=True):
             records[own] = result
         return tickets, records
 
     def _call(self, method: str, arguments: dict[int, tuple[Any, ...]]) -> list[Any]:
         """Call a method of some shards, by their indices, side by side."""
-        plan = self._blueprint
+        host = self._host
         if self._shard is None:
-            factory = plan.rendering_factory if self.renders else None
-            self._shard = Shard(factory or plan.factory, plan.layout, plan.name)
-            if plan.workers > 1:
-                self._workers = [Worker(self._shard) for _ in range(plan.workers)]
+            factory = host.rendering_factory if self.renders else None
+            self._shard = Shard(factory or host.factory, host.layout, host.name)
+            if host.workers > 1:
+                self._workers = [Worker(self._shard) for _ in range(host.workers)]
         if not self._workers:
             return [getattr(self._shard, method)(*own) for own in arguments.values()]
         try:
@@ -172,7 +161,7 @@ class PythonSession(Session):
         except BrokenExecutor as error:
             self._discard_shards()
             raise ResetNeededError(
-                f"A worker process of {plan.name} has died, as after a crash in the game or for "
+                f"A worker process of {host.name} has died, as after a crash in the game or for "
                 "lack of memory. Call reset() to go on with new ones, or use workers=1 to debug it."
             ) from error
 
@@ -195,24 +184,30 @@ def out_of_step(name: str) -> ResetNeededError:
     )
 
 
+@dataclasses.dataclass(eq=False)
 class Host:
-    """The functions that compiled code calls. Their arguments have any leading axes of copies.
+    """The functions that compiled code calls. Their arguments have any leading batch axes.
 
     None of them raises, since XLA would garble the error. It stays with the session for `fault`,
-    and all copies of the call are truncated with NaN as their rewards.
+    and all sub-environments of the call are truncated with NaN as their rewards.
     """
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self.blueprint, self.lock = blueprint, threading.RLock()
-        self.sessions: weakref.WeakValueDictionary[int, PythonSession]
-        self.sessions = weakref.WeakValueDictionary()
+    name: str
+    factory: Factory
+    rendering_factory: Factory | None
+    layout: Layout
+    workers: int
+
+    def __post_init__(self) -> None:
+        self.lock = threading.RLock()
+        self.sessions = weakref.WeakValueDictionary[int, PythonSession]()
         self.starting: PythonSession | None = None
-        failure = blueprint.layout.blank()
+        failure = self.layout.blank()
         failure["truncated"], failure["acting"], failure["reward"] = True, False, np.nan
-        self._blank, self._failure = bytes_of(blueprint.layout.blank()), bytes_of(failure)
+        self._blank, self._failure = bytes_of(self.layout.blank()), bytes_of(failure)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Host, (self.blueprint,)
+        return Host, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
 
     def reset(self, seeds: np.ndarray, identity: object) -> PyTree:
         session = self.starting or self._direct
@@ -233,11 +228,11 @@ class Host:
         session, error = self.sessions.get(number), None
         if session is not None:
             error, session.error = session.error, None
-        return error or out_of_step(self.blueprint.name)
+        return error or out_of_step(self.name)
 
     def render(self, ticket: np.ndarray) -> Any:
         if (session := self.sessions.get(int(ticket[0]))) is None:
-            raise out_of_step(self.blueprint.name)
+            raise out_of_step(self.name)
         return session.render(ticket)
 
     @functools.cached_property
@@ -263,7 +258,7 @@ class Host:
             session = self.sessions.get(number) or (self.starting if method == "reset" else None)
             try:
                 if session is None or session.failed:
-                    raise out_of_step(self.blueprint.name)
+                    raise out_of_step(self.name)
                 given = tickets[active, 1] if method == "reset" else tickets[active]
                 results = getattr(session, method)(given, jax.tree.map(own_rows, inputs))
                 tickets[active], records[active] = results
@@ -272,6 +267,6 @@ class Host:
                     session.failed, session.error = True, error
                 records[active] = self._failure
                 failed[active] = number if session is None else session.number
-        records = records.view(self.blueprint.layout.record)[:, 0]
+        records = records.view(self.layout.record)[:, 0]
         arrays = tickets, failed, {name: records[name] for name in records.dtype.names or ()}
         return jax.tree.map(lambda array: array.reshape(batch + array.shape[1:]), arrays)

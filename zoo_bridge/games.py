@@ -1,8 +1,10 @@
-"""Kuhn poker and Leduc hold'em, with OpenSpiel's rules, actions and information-state tensors."""
+"""The suite `zoo`: small games whose exact answers are known. They need no extra."""
 
+import inspect
 import itertools
 from abc import abstractmethod
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +12,114 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Discrete
 from jax import Array
+from numpy.typing import ArrayLike
 
-from zoo_bridge.core import Env, TimeStep
+from zoo_bridge.core import Actions, Env, TimeStep
 from zoo_bridge.core.batching import select
-from zoo_bridge.core.env import Actions
-from zoo_bridge.core.errors import unknown_id
+from zoo_bridge.core.errors import InvalidArgumentError, of_agent, whole_number
 from zoo_bridge.core.node import stored_as
+
+__all__ = ["KuhnPoker", "LeducPoker", "MatrixGame"]
+
+# The actions are rock, paper and scissors, in that order.
+ROCK_PAPER_SCISSORS = ((0, -1, 1), (1, 0, -1), (-1, 1, 0))
+
+
+@stored_as("rounds_played", "last_actions")
+class MatrixState(NamedTuple):
+    rounds_played: Array
+    last_actions: Array  # -1 before the first round
+
+
+class MatrixGame(Env):
+    """A two-player normal-form game: `player_0` picks a row and `player_1` a column, at once.
+
+    A player observes float32 `[rows + columns + 1]`: its own last action and the other's, each
+    one-hot (zeros in the first round), and the fraction of the rounds that has been played. The
+    last round terminates.
+
+    Args:
+        payoffs: `[rows, columns]`, the row player's payoffs in a zero-sum game, or
+            `[rows, columns, 2]`, both players' payoffs. Default: rock-paper-scissors.
+        rounds: How often the game is played in an episode.
+
+    Examples:
+        >>> dilemma = MatrixGame([[(3, 3), (0, 5)], [(5, 0), (1, 1)]])
+        >>> key = jax.random.key(0)
+        >>> state, _ = dilemma.reset(key)
+        >>> dilemma.step(state, {"player_0": 0, "player_1": 1}, key)[1].reward.tolist()
+        [0.0, 5.0]
+    """
+
+    agents = ("player_0", "player_1")
+    data_fields = ("payoffs",)
+
+    def __init__(self, payoffs: ArrayLike = ROCK_PAPER_SCISSORS, rounds: int = 1) -> None:
+        table = _both_payoffs(payoffs)
+        self.payoffs = jnp.asarray(table)
+        self.rounds = self.time_limit = whole_number("rounds", rounds, maximum=2**31 - 1)
+        self.teams = {agent: (agent,) for agent in self.agents}
+        self._choices = dict(zip(self.agents, table.shape[:2], strict=True))
+        self.state_space = Box(0.0, 1.0, (sum(table.shape[:2]) + 1,), np.float32)
+
+    def observation_space(self, agent: str) -> Space:
+        of_agent(self._choices, agent)  # refuses an unknown one
+        return Box(0.0, 1.0, (sum(self._choices.values()) + 1,), np.float32)
+
+    def action_space(self, agent: str) -> Space:
+        return Discrete(of_agent(self._choices, agent))
+
+    def reset(self, key: Array) -> tuple[MatrixState, TimeStep]:
+        state = MatrixState(jnp.int32(0), jnp.full(2, -1, jnp.int32))
+        return state, self._timestep(state, jnp.zeros(2))
+
+    def step(
+        self, state: MatrixState, actions: Actions, key: Array
+    ) -> tuple[MatrixState, TimeStep]:
+        chosen = jnp.array([actions[agent] for agent in self.agents], jnp.int32)
+        reward = self.payoffs[chosen[0], chosen[1]] * (state.rounds_played < self.rounds)
+        state = MatrixState(jnp.minimum(state.rounds_played + 1, self.rounds), chosen)
+        return state, self._timestep(state, reward)
+
+    def global_state(self, state: MatrixState) -> Array:
+        return self._view(state, 0)
+
+    def with_params(self, params: ArrayLike) -> "MatrixGame":
+        """The game with other payoffs of the same shape."""
+        table = _both_payoffs(params)
+        if table.shape != self.payoffs.shape:
+            raise InvalidArgumentError(
+                f"New payoffs must keep the shape {self.payoffs.shape[:2]}, not {table.shape[:2]}."
+            )
+        return self.replace(payoffs=jnp.asarray(table))
+
+    def _view(self, state: MatrixState, player: int) -> Array:
+        moves = [
+            jax.nn.one_hot(state.last_actions[one], self._choices[self.agents[one]])
+            for one in (player, 1 - player)
+        ]
+        progress = jnp.minimum(state.rounds_played / self.rounds, 1.0)
+        return jnp.concatenate([*moves, progress[None]]).astype(jnp.float32)
+
+    def _timestep(self, state: MatrixState, reward: Array) -> TimeStep:
+        return TimeStep(
+            observation={agent: self._view(state, i) for i, agent in enumerate(self.agents)},
+            reward=reward,
+            terminated=jnp.full(2, state.rounds_played >= self.rounds),
+            truncated=jnp.zeros(2, bool),
+        )
+
+
+def _both_payoffs(payoffs: ArrayLike) -> np.ndarray:
+    expected = "payoffs must be finite numbers of shape [rows, columns] or [rows, columns, 2]"
+    try:
+        table = np.array(payoffs, np.float32)
+    except (OverflowError, TypeError, ValueError) as error:
+        raise InvalidArgumentError(f"{expected}, not {payoffs!r}.") from error
+    both = np.stack([table, -table], axis=-1) if table.ndim == 2 else table
+    if both.ndim != 3 or both.shape[2] != 2 or both.size == 0 or not np.isfinite(both).all():
+        raise InvalidArgumentError(f"{expected}, not {payoffs!r}, of shape {table.shape}.")
+    return both
 
 
 @stored_as("cards", "stakes", "moves", "round", "turn", "over")
@@ -56,15 +160,15 @@ class _LimitPoker(Env):
         """The mask of the player to move."""
 
     @abstractmethod
-    def _shown(self, bets: Array, folds: Array, facing_bet: Array) -> Array:
+    def _move_code(self, bets: Array, folds: Array, facing_bet: Array) -> Array:
         """How a move is written into `moves`."""
 
     def observation_space(self, agent: str) -> Space:
-        self._check(agent)
+        of_agent(dict.fromkeys(self.agents), agent)  # refuses an unknown one
         return Box(0.0, 1.0, (self._view_size,), np.float32)
 
     def action_space(self, agent: str) -> Space:
-        self._check(agent)
+        of_agent(dict.fromkeys(self.agents), agent)  # refuses an unknown one
         return Discrete(self._actions)
 
     def deal_probabilities(self) -> np.ndarray:
@@ -92,8 +196,8 @@ class _LimitPoker(Env):
         return self.deal(jax.random.randint(key, (), 0, len(self._deals()), jnp.int32))
 
     def step(self, state: PokerState, actions: Actions, key: Array) -> tuple[PokerState, TimeStep]:
-        seat = state.turn % 2
-        action = jnp.array([actions[agent] for agent in self.agents], jnp.int32)[seat]
+        player = state.turn % 2
+        action = jnp.array([actions[agent] for agent in self.agents], jnp.int32)[player]
         bets = (action == self._actions - 1) & self._may_bet(state)
         folds = (action == 0) & _facing_bet(state)
         closes = ~bets & ~folds & (state.turn > 0)
@@ -101,8 +205,8 @@ class _LimitPoker(Env):
         next_round = closes & ~over
 
         stake = state.stakes.max() + bets * jnp.array(self._bets, jnp.int32)[state.round]
-        stakes = jnp.where(folds, state.stakes, state.stakes.at[seat].set(stake))
-        move = self._shown(bets, folds, _facing_bet(state)).astype(jnp.int32)
+        stakes = jnp.where(folds, state.stakes, state.stakes.at[player].set(stake))
+        move = self._move_code(bets, folds, _facing_bet(state)).astype(jnp.int32)
         moved = PokerState(
             cards=state.cards,
             stakes=stakes,
@@ -112,13 +216,13 @@ class _LimitPoker(Env):
             over=over,
         )
         strengths = self._strengths(state.cards)
-        first_wins = jnp.where(folds, 2 * seat - 1, jnp.sign(strengths[0] - strengths[1]))
+        first_wins = jnp.where(folds, 2 * player - 1, jnp.sign(strengths[0] - strengths[1]))
         won = first_wins * stakes.min() * (over & ~state.over)
         state = select(state.over, state, moved)
         return state, self._timestep(state, jnp.stack([won, -won]))
 
     def global_state(self, state: PokerState) -> Array:
-        return jnp.concatenate([self._view(state, seat) for seat in range(2)])
+        return jnp.concatenate([self._view(state, player) for player in range(2)])
 
     def describe(self, observation: np.ndarray) -> str:
         """An observation in words, as `zoo-bridge play` shows it."""
@@ -137,20 +241,21 @@ class _LimitPoker(Env):
     def _deals(self) -> np.ndarray:
         return np.array(list(itertools.permutations(range(self._deck), self._rounds + 1)), np.int32)
 
-    def _check(self, agent: str) -> None:
-        if agent not in self.agents:
-            raise unknown_id("agent", agent, self.agents)
-
-    def _view(self, state: PokerState, seat: int) -> Array:
+    def _view(self, state: PokerState, player: int) -> Array:
         public = jnp.where(jnp.arange(1, self._rounds) <= state.round, state.cards[2:], -1)
-        parts = [(seat, 2), (state.cards[seat], self._deck), (public, self._deck), (state.moves, 2)]
+        parts = [
+            (player, 2),
+            (state.cards[player], self._deck),
+            (public, self._deck),
+            (state.moves, 2),
+        ]
         return jnp.concatenate(
             [jax.nn.one_hot(value, size, dtype=jnp.float32).ravel() for value, size in parts]
         )
 
     def _timestep(self, state: PokerState, reward: Array) -> TimeStep:
         return TimeStep(
-            observation={agent: self._view(state, seat) for seat, agent in enumerate(self.agents)},
+            observation={agent: self._view(state, i) for i, agent in enumerate(self.agents)},
             reward=reward,
             terminated=jnp.full(2, state.over),
             truncated=jnp.zeros(2, bool),
@@ -185,7 +290,7 @@ class KuhnPoker(_LimitPoker):
     def _legal(self, state: PokerState) -> Array:
         return jnp.ones(2, bool)
 
-    def _shown(self, bets: Array, folds: Array, facing_bet: Array) -> Array:
+    def _move_code(self, bets: Array, folds: Array, facing_bet: Array) -> Array:
         return bets | (facing_bet & ~folds)
 
 
@@ -208,5 +313,30 @@ class LeducPoker(_LimitPoker):
     def _legal(self, state: PokerState) -> Array:
         return jnp.stack([_facing_bet(state), jnp.bool_(True), self._may_bet(state)])
 
-    def _shown(self, bets: Array, folds: Array, facing_bet: Array) -> Array:
+    def _move_code(self, bets: Array, folds: Array, facing_bet: Array) -> Array:
         return jnp.where(folds, -1, bets)
+
+
+_GAMES: dict[str, Callable[..., Env]] = {
+    "kuhn_poker": KuhnPoker,
+    "leduc_poker": LeducPoker,
+    "matrix": MatrixGame,
+    "rock_paper_scissors": lambda: MatrixGame(ROCK_PAPER_SCISSORS),
+}
+
+
+def env_ids() -> list[str]:
+    return list(_GAMES)
+
+
+def make(name: str, **options: Any) -> Env:
+    known = list(inspect.signature(_GAMES[name]).parameters)
+    if unknown := [option for option in options if option not in known]:
+        raise InvalidArgumentError(
+            f"zoo/{name} has no option {unknown[0]!r}. It takes: {[*known, 'max_cycles']}."
+        )
+    return _GAMES[name](**options)
+
+
+def wrap(upstream: object) -> None:
+    return None

@@ -1,23 +1,33 @@
-"""Building a foreign environment: quietly, and with no option ignored."""
+"""Building a foreign game from checked options, and looking into it and its wrappers."""
 
 import contextlib
 import dataclasses
 import inspect
 import io
 import re
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Real
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from gymnasium import Space
 
-from zoo_bridge.core.errors import InvalidArgumentError, ZooBridgeError, real_number, whole_number
-from zoo_bridge.suites._foreign.records import fields_of, is_number
+from zoo_bridge.core.errors import (
+    IncompatibleError,
+    InvalidArgumentError,
+    ZooBridgeError,
+    real_number,
+    whole_number,
+)
+from zoo_bridge.suites._foreign.values import fields_of, is_number, to_gymnasium
 
 T = TypeVar("T")
 
+_COMPLAINTS = (
+    *(ArithmeticError, AssertionError, AttributeError, LookupError, MemoryError, TypeError),
+    *(ValueError, jax.errors.JaxRuntimeError),
+)
 MOST_STEPS = 2**31 - 1  # games count their steps in an int32
 _SUITES = ("craftax", "gymnax", "jaxmarl", "jumanji", "pgx", "xminigrid")
 # The options that are counts, by their names, and the greatest that the suites' own games take.
@@ -35,33 +45,12 @@ def silenced() -> contextlib.AbstractContextManager[object]:
 
 
 @contextlib.contextmanager
-def silenced_import() -> Iterator[None]:
-    """`silenced` for JaxMARL's import, which points the streams at the original ones and prints."""
-    original = sys.__stdout__
-    with silenced(), contextlib.redirect_stderr(sys.stderr):
-        vars(sys)["__stdout__"] = sys.stdout
-        try:
-            yield
-        finally:
-            vars(sys)["__stdout__"] = original
-
-
-@contextlib.contextmanager
 def building(game: str, options: Mapping[str, object]) -> Iterator[None]:
     """A silenced block in which a suite's complaint about `options` becomes an error of ours."""
     try:
         with silenced():
             yield
-    except (
-        ArithmeticError,
-        AssertionError,
-        AttributeError,
-        LookupError,
-        MemoryError,
-        TypeError,
-        ValueError,
-        jax.errors.JaxRuntimeError,
-    ) as error:
+    except _COMPLAINTS as error:
         if isinstance(error, ZooBridgeError) or not options:
             raise
         raise InvalidArgumentError(
@@ -70,20 +59,37 @@ def building(game: str, options: Mapping[str, object]) -> Iterator[None]:
         ) from error
 
 
-def keyword_names(function: Callable[..., object]) -> list[str]:
+def keyword_names(function: Any) -> list[str]:
     """The keywords that a function or class names. `**kwargs` may swallow, so it adds none."""
-    named = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
-    parameters = inspect.signature(function).parameters.values()
-    return [parameter.name for parameter in parameters if parameter.kind in named]
-
-
-def accepts(function: Callable[..., object], *arguments: object) -> bool:
-    """Whether the function's signature takes these arguments."""
     try:
-        inspect.signature(function).bind(*arguments)
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):  # it has no signature
+        return []
+    return [
+        one.name for one in parameters if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)
+    ]
+
+
+def accepts(function: Any, *arguments: object, **keywords: object) -> bool:
+    """Whether this is a function that can be called with these arguments."""
+    try:
+        inspect.signature(function).bind(*arguments, **keywords)
     except TypeError:
         return False
+    except ValueError:  # it has no signature, so the call must tell
+        pass
     return True
+
+
+def declared_space(method: Callable[..., object], argument: object) -> Space | None:
+    """What a game's space method gives, if the game has filled it in. It may take no argument."""
+    space: object = method  # unless it is a property
+    try:
+        if callable(method):
+            space = method(argument) if accepts(method, argument) else method()
+    except (AttributeError, KeyError, NotImplementedError):
+        return None
+    return None if space is None else to_gymnasium(space)
 
 
 def with_counts(options: Mapping[str, Any], game: Callable[..., object]) -> dict[str, Any]:
@@ -126,11 +132,30 @@ def check_options(game: str, options: Iterable[str], accepted: Iterable[str]) ->
         )
 
 
-def with_limit(options: Mapping[str, Any], name: str, max_cycles: int | None) -> dict[str, Any]:
-    """`options` with the game's own limit, the option `name`, checked and set to `max_cycles`."""
+def construct(
+    game: str,
+    kind: Callable[..., T],
+    options: Mapping[str, Any],
+    *,
+    also: Iterable[str] = (),
+    without: Iterable[str] = (),
+) -> T:
+    """`kind(**options)`, which takes the keywords that it names, `also` some, `without` others."""
+    check_options(game, options, {*keyword_names(kind), *also}.difference(without))
+    return kind(**with_counts(options, kind))
+
+
+def with_limit(
+    options: Mapping[str, Any], name: str, max_cycles: int | None, extra_steps: int = 0
+) -> dict[str, Any]:
+    """`options` with the game's own limit, the option `name`, checked or set from `max_cycles`.
+
+    The game plays `extra_steps` more than that option says.
+    """
     own = options.get(name)
-    limit = max_cycles if own is None else whole_number(name, own, maximum=MOST_STEPS - 1)
-    if max_cycles not in (None, limit):
+    wanted = None if max_cycles is None else max_cycles - extra_steps
+    limit = wanted if own is None else whole_number(name, own, 1 - extra_steps, MOST_STEPS - 1)
+    if wanted not in (None, limit):
         raise InvalidArgumentError(
             f"max_cycles={max_cycles} and {name}={own} contradict each other. Give one of them."
         )
@@ -190,19 +215,19 @@ def is_stock(package: str, upstream: object) -> bool:
     """Whether the game and all its wrappers are the package's own, with no method replaced."""
     return all(
         type(layer).__module__.startswith(f"{package}.")
-        and defined_in(package, layer, *_replaced_methods(layer))
-        for layer in layers(upstream)
+        and defined_in(package, layer, *replaced_methods(layer))
+        for layer in stack_of(upstream)
     )
 
 
-def _replaced_methods(layer: object) -> list[str]:
+def replaced_methods(layer: object) -> list[str]:
     return [name for name in vars(layer) if callable(getattr(type(layer), name, None))]
 
 
-def layers(upstream: object, attribute: str = "_env") -> list[Any]:
+def stack_of(upstream: object, attribute: str = "_env") -> list[Any]:
     """A stack of foreign wrappers, each with the next as its `attribute`, down to the game."""
     inner = getattr(upstream, "__dict__", {}).get(attribute)
-    below = [] if inner is None else layers(inner, attribute)
+    below = [] if inner is None else stack_of(inner, attribute)
     # A game may keep something else under that name, such as another library's simulator.
     foreign = below and _suites_of(upstream) and not _suites_of(upstream) & _suites_of(below[-1])
     return [upstream] if foreign else [upstream, *below]
@@ -210,3 +235,24 @@ def layers(upstream: object, attribute: str = "_env") -> list[Any]:
 
 def _suites_of(upstream: object) -> set[str]:
     return {base.__module__.partition(".")[0] for base in type(upstream).__mro__} & set(_SUITES)
+
+
+def instance_of(kind: type[T], attributes: Mapping[str, Any]) -> T:
+    """An object with these attributes, made without its constructor."""
+    upstream = object.__new__(kind)
+    vars(upstream).update(attributes)
+    return upstream
+
+
+def altered(upstream: T, **changes: object) -> T:
+    """A shallow copy with some attributes changed. `copy.copy` recurses in some wrappers."""
+    return instance_of(type(upstream), vars(upstream) | changes)
+
+
+def driver_error(layer: object) -> IncompatibleError:
+    """The error for a suite's own wrapper that batches or resets."""
+    return IncompatibleError(
+        f"{type(layer).__name__} batches or resets the game, which the adapters do themselves. "
+        "Pass the game without it, or unwrapped. In pure JAX, add zb.wrappers.AutoReset and "
+        "zb.wrappers.VecEnv."
+    )
