@@ -22,6 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 STEPS = 40
 EPISODES = 4
 
+# The sweep has all others, and tests/suites holds their numbers and spaces to the suites' own.
 ONE_OF_EACH_KIND = [
     "zoo/rock_paper_scissors",
     "zoo/kuhn_poker",
@@ -32,14 +33,6 @@ ONE_OF_EACH_KIND = [
     "gymnax/CartPole-v1",
     "funcenv/CliffWalking-v0",
 ]
-# These compile slowly, and tests/suites holds their numbers and spaces to the suites' own.
-# The sweep has the slowest: SMAX, Hanabi, MaBrax, STORM and JaxNav.
-THE_OTHER_FAMILIES = [
-    "jaxmarl/overcooked",
-    "jaxmarl/coin_game",
-    "pgx/minatar-breakout",
-    "jumanji/LevelBasedForaging-v0",
-]
 
 
 @pytest.fixture(autouse=True)
@@ -47,7 +40,6 @@ def _quick_compiles():
     """The checkers play few steps, so optimising the code would take longer than running it."""
     with quick_compiles():
         yield
-    jax.clear_caches()
 
 
 @pytest.mark.parametrize("env_id", ONE_OF_EACH_KIND)
@@ -55,15 +47,15 @@ def test_one_id_of_each_kind(env_id):
     prove(zb.make(env_id, max_cycles=STEPS))
 
 
-@pytest.mark.parametrize("env_id", THE_OTHER_FAMILIES)
-def test_the_other_families_in_one_adapter(env_id):
-    game = zb.make(env_id, max_cycles=STEPS)
+def test_a_jumanji_team_in_one_adapter():
+    game = zb.make("jumanji/Cleaner-v0", max_cycles=STEPS)
     pettingzoo_kit.parallel_api_test(seeded(zb.to_parallel(game)), num_cycles=STEPS + 1)
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("env_id", zb.env_ids())
 def test_every_id(env_id):
+    jax.clear_caches()  # a process may have only so many memory maps
     records.path_of(env_id).unlink(missing_ok=True)
     game = made_or_skipped(env_id, lambda why: records.write(env_id, needs=why), max_cycles=STEPS)
     facts = prove(game)

@@ -70,7 +70,7 @@ def test_a_masked_leduc_action_is_a_call(masked, legal):
     step = jax.jit(game.step)
 
     def after(actions):
-        state, _ = game.reset(key)
+        state, _ = jax.jit(game.reset)(key)
         for action in actions:
             state, _ = step(state, dict.fromkeys(game.agents, action), key)
         return state

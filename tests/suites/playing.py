@@ -12,6 +12,7 @@ from zoo_bridge.core.spaces import device_dtype, map_space
 
 reset = jax.jit(lambda env, key: env.reset(key))
 step = jax.jit(lambda env, state, actions, key: env.step(state, actions, key))
+key_of = jax.jit(jax.random.key)
 
 
 class Move(NamedTuple):
@@ -26,8 +27,12 @@ def signature(tree):
     return structure, [(leaf.shape, leaf.dtype, leaf.weak_type) for leaf in leaves]
 
 
-def assert_same(left, right):
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-5), left, right)
+def assert_same(left, right, rtol=1e-5, atol=1e-5):
+    def compare(ours, theirs):
+        if not np.array_equal(ours, theirs):  # which takes a fiftieth of the time
+            np.testing.assert_allclose(ours, theirs, rtol=rtol, atol=atol)
+
+    jax.tree.map(compare, left, right)
 
 
 def assert_inside(space, value):
@@ -75,7 +80,7 @@ def play(env, seed=0, steps=10_000, legal=True, policy=None):
             else random_action(env.action_space(agent), masks.get(agent), rng)
             for agent in env.agents
         }
-        key = jax.random.key(rng.integers(2**31))
+        key = key_of(rng.integers(2**31))
         state, timestep = step(env, state, actions, key)
 
 

@@ -42,7 +42,7 @@ def assert_plays_like_gymnax(env, upstream, params):
             assert_same(timestep.reward[0], reward)
             assert timestep.terminated[0] == ended
             assert timestep.truncated[0] == (
-                after.time >= params.max_steps_in_episode and not ended
+                int(after.time) >= params.max_steps_in_episode and not ended
             )
     if env.can_render:
         assert assert_draws(env, moves[0].state).shape == assert_draws(env, state).shape

@@ -61,11 +61,11 @@ def assert_plays_like_jumanji(env, upstream):
         for count, (actions, _, ours, timestep) in enumerate(moves):
             if actions is not None:
                 state, theirs = step(state, upstream_action(env, upstream, actions))
-            theirs = jax.device_get(theirs)
+            theirs = jax.tree.map(np.asarray, theirs)
             assert_sees(env, timestep, theirs.observation)
             assert_same(timestep.reward, np.broadcast_to(theirs.reward, len(env.agents)))
             assert_same(timestep.info, dict(theirs.extras or {}))
-            assert timestep.done == theirs.last()
+            assert timestep.done == (theirs.step_type == int(types.StepType.LAST))
             assert count == env.time_limit or not timestep.truncated.any()
             if len(env.agents) > 1:
                 playing.assert_inside(env.state_space, env.global_state(ours))

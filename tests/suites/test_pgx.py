@@ -23,6 +23,7 @@ def assert_plays_like_pgx(env, upstream):
         for actions, key, _, timestep in moves:
             if actions is not None:
                 state = step(state, actions[env.agents[int(state.current_player)]], key)
+            state = jax.tree.map(np.asarray, state)
             player = int(state.current_player)
             assert_same(timestep.observation[env.agents[player]], state.observation)
             assert_same(timestep.reward, state.rewards)
@@ -151,7 +152,7 @@ def test_a_board_that_pgx_cannot_draw_says_so():
 
 def test_frames_show_their_text():
     env = zb.make("pgx/kuhn_poker")
-    state, _ = env.reset(jax.random.key(0))
+    state, _ = playing.reset(env, jax.random.key(0))
     swapped = state.replace(_cards=state._cards[::-1])
     assert not np.array_equal(env.render(state), env.render(swapped))
 
@@ -160,7 +161,7 @@ def test_drawing_names_its_extra(monkeypatch):
     env = zb.make("pgx/tic_tac_toe")
     monkeypatch.setitem(sys.modules, "resvg_py", None)
     with pytest.raises(MissingExtraError, match=r"\[render\]"):
-        env.render(env.reset(jax.random.key(0))[0])
+        env.render(playing.reset(env, jax.random.key(0))[0])
 
 
 def test_options_take_effect():

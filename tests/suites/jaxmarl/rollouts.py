@@ -42,10 +42,10 @@ class Recording(NamedTuple):
     episodes: list[Episode]
 
 
-def random_actions(env, state, timestep, key):
+def random_actions(env, masks, key):
     actions = {}
     for agent, own_key in zip(env.agents, jax.random.split(key, len(env.agents)), strict=True):
-        space, mask = env.action_space(agent), timestep.action_mask.get(agent)
+        space, mask = env.action_space(agent), masks.get(agent)
         actions[agent] = (
             random_member(space, own_key)
             if mask is None
@@ -54,29 +54,43 @@ def random_actions(env, state, timestep, key):
     return actions
 
 
-def play(env, episodes=3, policy=random_actions, upstream_step=None, most_steps=None):
-    """Whole episodes. `upstream_step(key, state, actions)` is run beside every step."""
+_COMPILED = {}
 
-    @quickly_compiled
-    def step(state, timestep, key):
-        action_key, key = jax.random.split(key)
-        actions = policy(env, state, timestep, action_key)
+
+def compiled(env, upstream_step=None):
+    """The game's reset and step, which all its tests share."""
+
+    def step(state, actions, key):
         after, timestep = env.step(state, actions, key)
         whole = None if env.state_space is None else env.global_state(after)
         beside = upstream_step and upstream_step(key, state, actions)
         return Step(actions, after, timestep, whole, beside)
 
-    reset, played = quickly_compiled(env.reset), []
+    if upstream_step or env not in _COMPILED:
+        _COMPILED[env] = quickly_compiled(env.reset), quickly_compiled(step)
+    return _COMPILED[env]
+
+
+def play(env, episodes=3, policy=random_actions, upstream_step=None):
+    """Whole episodes. `upstream_step(key, state, actions)` is run beside every step."""
+
+    @quickly_compiled
+    def choose(masks, key):
+        action_key, key = jax.random.split(key)
+        return policy(env, masks, action_key), key
+
+    (reset, step), played = compiled(env, upstream_step), []
     for seed in range(episodes):
         state, timestep = jax.device_get(reset(jax.random.key(seed)))
         episode = Episode(state, timestep, [])
-        keys = np.random.default_rng(seed).integers(2**32, size=(most_steps or 1000, 2))
+        keys = np.random.default_rng(seed).integers(2**32, size=(1000, 2))
         for key in keys.astype(np.uint32):
-            episode.steps.append(jax.device_get(step(state, timestep, key)))
+            chosen = jax.tree.map(np.asarray, choose(timestep.action_mask, key))
+            episode.steps.append(jax.tree.map(np.asarray, step(state, *chosen)))
             _, state, timestep, _, _ = episode.steps[-1]
             if timestep.done:
                 break
-        assert most_steps or timestep.done
+        assert timestep.done
         played.append(episode)
     return played
 
@@ -101,12 +115,8 @@ def recorded(name, **options):
 
 def advance(env, state, actions):
     """One step from a state that the test has arranged."""
-    return jax.device_get(_step(env, state, actions))
-
-
-@quickly_compiled
-def _step(env, state, actions):
-    return env.step(state, actions, jax.random.key(0))
+    arguments = jax.tree.map(np.asarray, (state, actions, np.zeros(2, np.uint32)))
+    return jax.tree.map(np.asarray, compiled(env)[1](*arguments)[1:3])
 
 
 def flags(timestep):

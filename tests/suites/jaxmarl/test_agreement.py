@@ -7,6 +7,7 @@ import pytest
 
 import zoo_bridge as zb
 from tests.suites.jaxmarl.rollouts import recorded
+from tests.suites.playing import assert_same, signature
 from zoo_bridge.core.spaces import placeholder
 
 DEFAULT = [
@@ -54,12 +55,7 @@ def own(name, values, agent):
 
 
 def assert_close(ours, theirs):
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4), ours, theirs)
-
-
-def signature(tree):
-    leaves, structure = jax.tree.flatten(tree)
-    return structure, [(leaf.shape, leaf.dtype, leaf.weak_type) for leaf in leaves]
+    assert_same(ours, theirs, rtol=1e-4, atol=1e-4)
 
 
 def assert_stable_types(env, key):

@@ -59,5 +59,5 @@ def test_only_noise_of_size_zero_is_skipped(noise):
     actions, key = {"agent_0": 1}, jax.random.key(1)
     program = jax.make_jaxpr(lambda key: game.step(state, actions, key))(key)
     assert ("key<inert>" in str(program)) == (noise == 0)
-    expected = game.upstream.step_env(key, state, actions)[1]
-    np.testing.assert_array_equal(game.step(state, actions, key)[0].p_vel, expected.p_vel)
+    expected = jax.jit(game.upstream.step_env)(key, state, actions)[1]
+    np.testing.assert_array_equal(jax.jit(game.step)(state, actions, key)[0].p_vel, expected.p_vel)

@@ -69,7 +69,8 @@ def side_by_side(name, episodes=8, **options):
 
 
 def assert_close(ours, theirs):
-    np.testing.assert_allclose(ours, theirs, atol=1e-4)
+    assert np.shape(ours) == np.shape(theirs)
+    assert (np.abs(ours - theirs) <= 1e-4 + 1e-7 * np.abs(theirs)).all(), (ours, theirs)
 
 
 def case(name, continuous=False, default=False, **options):
@@ -141,7 +142,7 @@ def test_tag_with_two_prey_shows_fewer_velocities_and_misplaces_a_penalty():
 
 def test_mpe2_keeps_the_landmarks_of_tag_nearer_the_middle():
     env = zb.make("jaxmarl/MPE_simple_tag_v3")
-    ours, _ = jax.jit(jax.vmap(env.reset))(jax.random.split(jax.random.key(0), 50))
+    ours = jax.jit(jax.vmap(lambda key: env.reset(key)[0]))(jax.random.split(jax.random.key(0), 50))
     theirs, reach = importlib.import_module("mpe2.simple_tag_v4").raw_env(), 0
     for seed in range(50):
         theirs.reset(seed=seed)

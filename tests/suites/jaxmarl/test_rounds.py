@@ -47,14 +47,15 @@ def test_max_cycles_adds_rounds():
 
 def test_each_player_is_a_side_unless_rewards_are_shared():
     assert recorded("coin_game").env.teams == {"0": ("0",), "1": ("1",)}
-    assert recorded("storm_2p").env.teams == {"agent_0": ("agent_0",), "agent_1": ("agent_1",)}
+    assert zb.make("jaxmarl/storm_2p").teams == {"agent_0": ("agent_0",), "agent_1": ("agent_1",)}
     assert zb.make("jaxmarl/coin_game", shared_rewards=True).teams == {"team": ("0", "1")}
 
 
 def test_coin_game_reads_actions_by_name_not_by_order():
     env, _, episodes = recorded("coin_game")
     start, right, stay = episodes[0].first_state, 0, 4
-    key = np.zeros(2, np.uint32)
-    state, _ = quickly_compiled(lambda: env.step(start, {"1": stay, "0": right}, key))()
+    state, _ = quickly_compiled(lambda key: env.step(start, {"1": stay, "0": right}, key))(
+        np.zeros(2, np.uint32)
+    )
     np.testing.assert_array_equal(state.red_pos, (start.red_pos + np.array([0, 1])) % 3)
     np.testing.assert_array_equal(state.blue_pos, start.blue_pos)

@@ -63,9 +63,10 @@ def test_alive_tells_the_dead_from_the_survivors_at_the_limit(name, dead):
 @pytest.mark.parametrize("name", ["SMAX", "HeuristicEnemySMAX"])
 def test_masks_and_global_state_are_upstreams(name):
     env, upstream, episodes = recorded(name)
+    masks_of = jax.jit(upstream.get_avail_actions)
     for step in episodes[0].steps:
         np.testing.assert_allclose(step.global_state, step.upstream[0]["world_state"], atol=1e-5)
-        available = upstream.get_avail_actions(step.state)
+        available = masks_of(step.state)
         for agent in env.agents:
             np.testing.assert_array_equal(step.timestep.action_mask[agent], available[agent])
 

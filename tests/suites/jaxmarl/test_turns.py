@@ -1,5 +1,7 @@
 """Hanabi and Switch Riddle, in which one agent acts at a time."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,11 @@ from tests.suites.jaxmarl.rollouts import TERMINATED, TRUNCATED, advance, flags,
 from zoo_bridge.core.spaces import random_member
 
 NOTHING, TELL = 0, 2
+
+
+@functools.cache
+def nine_days():
+    return zb.make("jaxmarl/switch_riddle", reward_all_die=0.0, max_cycles=9)
 
 
 @pytest.mark.parametrize(
@@ -30,7 +37,7 @@ def test_in_hanabi_the_acting_player_is_the_one_who_may_not_pass(options):
 def test_hanabi_stays_inside_its_spaces_after_illegal_moves():
     env = recorded("hanabi").env
 
-    def anything(env, state, timestep, key):
+    def anything(env, masks, key):
         return {agent: random_member(env.action_space(agent), key) for agent in env.agents}
 
     for episode in play(env, episodes=20, policy=anything):
@@ -48,7 +55,7 @@ def test_in_switch_riddle_the_agent_in_the_room_acts():
 
 @pytest.mark.parametrize(("in_the_room", "expected"), [(TELL, TERMINATED), (NOTHING, TRUNCATED)])
 def test_an_answer_on_the_last_day_terminates_even_if_it_is_worth_nothing(in_the_room, expected):
-    env = zb.make("jaxmarl/switch_riddle", reward_all_die=0.0, max_cycles=9)
+    env = nine_days()
     state = recorded("switch_riddle").episodes[0].first_state.replace(step=np.int32(8))
     actions = dict.fromkeys(env.agents, TELL) | {env.agents[state.agent_in_room]: in_the_room}
     _, timestep = advance(env, state, actions)
@@ -57,6 +64,6 @@ def test_an_answer_on_the_last_day_terminates_even_if_it_is_worth_nothing(in_the
 
 
 def test_switch_riddle_lasts_max_cycles_above_its_own_limit():
-    env = zb.make("jaxmarl/switch_riddle", max_cycles=9)
+    env = nine_days()
     (episode,) = play(env, 1, policy=lambda env, *_: dict.fromkeys(env.agents, NOTHING))
     assert len(episode.steps) == 9

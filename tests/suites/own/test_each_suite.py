@@ -245,7 +245,7 @@ def test_a_jumanji_mask_stays_in_the_observation_where_the_actions_take_none():
     assert (list(played.observation["agent_0"]), played.action_mask) == (["action_mask"], {})
 
 
-@pytest.mark.parametrize("name", ["Snake-v1", "Game2048-v1"])
+@pytest.mark.parametrize("name", ["Snake-v1", pytest.param("Game2048-v1", marks=pytest.mark.sweep)])
 def test_jumanji_plays_the_same_episodes_whatever_jaxs_default_generator_is(name):
     def first_boards():
         venv = zb.to_vector(f"jumanji/{name}", 2)

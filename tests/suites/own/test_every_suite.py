@@ -23,23 +23,40 @@ def last_flags(played):
     return played.terminated[-1].all(), played.truncated[-1].all()
 
 
+def in_turn(suites, cases):
+    """Each case in each suite. They share this code, so by default they take turns."""
+    return [
+        pytest.param(
+            suite,
+            case,
+            marks=[] if (row - column) % min(len(suites), len(cases)) == 0 else pytest.mark.sweep,
+            id=f"{suite}-{name}",
+        )
+        for row, suite in enumerate(suites)
+        for column, (name, case) in enumerate(cases.items())
+    ]
+
+
+# Pgx cannot put a plain dataclass through `lax.cond`.
+KNOWN_TO_JAX = {name: record for name, record in RECORDS.items() if name != "dataclass"}
+
+
 @pytest.mark.parametrize(
     ("suite", "record"),
-    [
-        (suite, record)
-        for suite in WALKS
-        for record in RECORDS
-        if (suite, record) != ("pgx", "dataclass")
-    ],
+    [*in_turn(WALKS, KNOWN_TO_JAX), *in_turn(LENIENT, {"dataclass": RECORDS["dataclass"]})],
 )
-def test_parameters_states_and_observations_may_be_any_record(suite, record):
-    env = zb.wrap(WALKS[suite].having(record=RECORDS[record]))
-    if suite != "pgx":  # which declares no space
-        assert env.observation_space(env.agents[0])["place"] == Box(0, 9, (1,))
+def test_parameters_states_observations_and_infos_may_be_any_record(suite, record):
+    def notes(self, state):
+        return record(time=get(state, "time"), label="walk")
+
+    env = zb.wrap(WALKS[suite].having(record=record, notes=notes))
     played = timesteps(env)
     assert (seen(played, "place"), seen(played, "trail")) == (PLACES, TRAILS)
     assert played.reward[:, 0].tolist() == PLACES
     assert last_flags(played) == (False, True)
+    if suite != "pgx":  # which declares no space
+        assert env.observation_space(env.agents[0])["place"] == Box(0, 9, (1,))
+        assert jax.tree.map(lambda leaf: leaf[-1], played.info) == {"time": 3}
 
 
 @pytest.mark.parametrize("suite", LENIENT)
@@ -52,8 +69,9 @@ def test_a_state_of_plain_dataclasses_is_saved_and_resumed(suite):
     assert set(venv.step(stay)[1]) == {0.25}
 
 
-@pytest.mark.parametrize("suite", LENIENT)
-@pytest.mark.parametrize("start", [0, False, np.float16(0)], ids=["int", "bool", "float16"])
+@pytest.mark.parametrize(
+    ("suite", "start"), in_turn(LENIENT, {"int": 0, "bool": False, "float16": np.float16(0)})
+)
 def test_a_first_value_of_a_narrower_dtype_cuts_nothing_off(suite, start):
     def walk(self, state, key, stride=0.25):
         return Walk.walk(self, state, key, jnp.float32(stride + 1e-4))
@@ -64,9 +82,13 @@ def test_a_first_value_of_a_narrower_dtype_cuts_nothing_off(suite, start):
     np.testing.assert_allclose(seen(played, "place"), np.multiply(PLACES, 1.0004), rtol=1e-6)
 
 
-@pytest.mark.parametrize("suite", LENIENT)
-@pytest.mark.parametrize(("start", "later"), [(0.5, np.int32(2)), (-300, np.uint8(2))])
-def test_later_values_of_a_narrower_dtype_leave_the_first_whole(suite, start, later):
+@pytest.mark.parametrize(
+    ("suite", "values"),
+    in_turn(LENIENT, {"int32": (0.5, np.int32(2)), "uint8": (-300, np.uint8(2))}),
+)
+def test_later_values_of_a_narrower_dtype_leave_the_first_whole(suite, values):
+    start, later = values
+
     def walk(self, state, key, stride=None):
         return state._replace(place=jnp.array(later), time=state.time + 1)
 
@@ -95,9 +117,20 @@ def test_a_state_that_changes_its_tree_is_refused(suite):
 
 
 @pytest.mark.parametrize("suite", WALKS)
-def test_a_limit_in_the_done_flag_truncates_and_a_fall_on_that_step_terminates(suite):
-    env = zb.wrap(WALKS[suite].having(max_steps=2))
+def test_a_limit_in_the_done_flag_is_told_from_a_fall_and_has_its_side_effects_once(suite):
+    calls = []
+
+    def ends(self, state, action, limit):
+        jax.jit(lambda time: jax.debug.callback(calls.append, time))(state.time)
+        return Walk.ends(self, state, action, limit)
+
+    game = WALKS[suite].having(ends=ends, max_steps=2)
+    game._env = object()  # a simulator under this name makes no wrapper of it
+    env = zb.wrap(game)
+    assert not env.can_render
     assert last_flags(timesteps(env, [0, 0])) == (False, True)
+    jax.effects_barrier()
+    assert sorted(map(int, calls)) == [1, 2]
     assert last_flags(timesteps(env, [0, 1])) == (True, False)
 
 
@@ -155,44 +188,28 @@ def test_a_count_that_alone_ends_nothing_raises_no_question():
     assert last_flags(timesteps(game)) == (True, False)
 
 
-@pytest.mark.parametrize("suite", WALKS)
-def test_a_step_that_is_played_again_has_its_side_effects_once(suite):
-    calls = []
-
-    def ends(self, state, action, limit):
-        jax.jit(lambda time: jax.debug.callback(calls.append, time))(state.time)
-        return Walk.ends(self, state, action, limit)
-
-    assert last_flags(timesteps(WALKS[suite].having(ends=ends))) == (False, True)
-    jax.effects_barrier()
-    assert sorted(map(int, calls)) == [1, 2, 3]
+INFOS = {
+    "none": (lambda time: None, {}),
+    "an array": (lambda time: time, {"info": 3}),
+    "nested, with text": (
+        lambda time: {"a": {"b": [time, 2.5], "c": "text", 1: True}, 7: time, "d": None},
+        {"a": {"b": (3, 2.5), "1": True}, "7": 3},
+    ),
+}
 
 
-@pytest.mark.parametrize("suite", LENIENT)
-@pytest.mark.parametrize(
-    ("notes", "expected"),
-    [
-        (lambda time: None, {}),
-        (lambda time: time, {"info": 3}),
-        (lambda time: RECORDS["dataclass"](time=time, label="walk"), {"time": 3}),
-        (lambda time: RECORDS["named tuple"](time=time), {"time": 3}),
-        (
-            lambda time: {"a": {"b": [time, 2.5], "c": "text", 1: True}, 7: time, "d": None},
-            {"a": {"b": (3, 2.5), "1": True}, "7": 3},
-        ),
-    ],
-    ids=["none", "an array", "a dataclass", "a named tuple", "nested, with text"],
-)
-def test_an_info_may_have_any_layout(suite, notes, expected):
-    played = timesteps(WALKS[suite].having(notes=lambda self, state: notes(state.time)))
+@pytest.mark.parametrize(("suite", "info"), in_turn(LENIENT, INFOS))
+def test_an_info_may_have_any_layout_and_a_reward_several_objectives(suite, info):
+    notes, expected = info
+    game = WALKS[suite].having(
+        notes=lambda self, state: notes(state.time),
+        pay=lambda self, state: state.place * jnp.array([1, 2, 4]),
+    )
+    env = zb.wrap(game)
+    played = timesteps(env)
     assert jax.tree.map(lambda leaf: leaf[-1], played.info) == expected
-
-
-@pytest.mark.parametrize("suite", LENIENT)
-def test_a_reward_may_have_several_objectives(suite):
-    env = zb.wrap(WALKS[suite].having(pay=lambda self, state: state.place * jnp.array([1, 2, 4])))
     assert env.reward_space("agent_0").shape == (3,)
-    assert timesteps(env).reward[-1, 0].tolist() == [0.75, 1.5, 3]
+    assert played.reward[-1, 0].tolist() == [0.75, 1.5, 3]
 
 
 @pytest.mark.parametrize("suite", WALKS)
@@ -215,15 +232,6 @@ def test_no_key_is_used_twice(suite):
     with jax.debug_key_reuse(True):
         played = timesteps(env)
     assert len(set(np.diff(seen(played, "place")))) == 3
-
-
-@pytest.mark.parametrize("suite", WALKS)
-def test_a_game_that_keeps_a_simulator_as_its_env_is_no_wrapper(suite):
-    game = WALKS[suite]()
-    game._env = object()
-    env = zb.wrap(game)
-    assert not env.can_render
-    assert last_flags(timesteps(env)) == (False, True)
 
 
 @pytest.mark.parametrize("suite", ["gymnax", "jumanji"])

@@ -209,16 +209,15 @@ WALKS = {"gymnax": GymnaxWalk, "jaxmarl": JaxMarlWalk, "jumanji": JumanjiWalk, "
 
 def timesteps(game, actions=(0, 0, 0)):
     """The timesteps of the reset and of each action, which every agent takes."""
-    env = zb.wrap(game)
+    return jax.device_get(_run(zb.wrap(game), np.int32(actions)))
 
-    @jax.jit
-    def run(env, actions):
-        def step(state, move):
-            return env.step(state, dict.fromkeys(env.agents, move[0]), move[1])
 
-        key, other = jax.random.split(jax.random.key(0))
-        state, first = env.reset(key)
-        _, later = jax.lax.scan(step, state, (actions, jax.random.split(other, len(actions))))
-        return jax.tree.map(lambda one, rest: jnp.concatenate([one[None], rest]), first, later)
+@jax.jit
+def _run(env, actions):
+    def step(state, move):
+        return env.step(state, dict.fromkeys(env.agents, move[0]), move[1])
 
-    return jax.device_get(run(env, np.int32(actions)))
+    key, other = jax.random.split(jax.random.key(0))
+    state, first = env.reset(key)
+    _, later = jax.lax.scan(step, state, (actions, jax.random.split(other, len(actions))))
+    return jax.tree.map(lambda one, rest: jnp.concatenate([one[None], rest]), first, later)

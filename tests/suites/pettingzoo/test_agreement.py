@@ -4,12 +4,12 @@ import functools
 import importlib
 import os
 
-import jax
 import numpy as np
 import pytest
 from pettingzoo import AECEnv
 
 import zoo_bridge as zb
+from tests.suites import playing
 from tests.suites.pettingzoo.games import Heap, Relay
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -54,9 +54,7 @@ def split(observation, info):
     return observation, info.get("action_mask")
 
 
-def assert_same(ours, theirs):
-    compare = functools.partial(np.testing.assert_allclose, rtol=1e-6)
-    jax.tree.map(compare, ours, theirs)
+assert_same = functools.partial(playing.assert_same, rtol=1e-6, atol=0)
 
 
 def choose(space, our_info, their_mask):

@@ -308,7 +308,9 @@ def test_games_that_differ_only_in_a_function_are_told_apart():
 
 
 def test_a_game_may_itself_run_in_jax():
-    game = zb.wrap(lambda: zb.to_aec("zoo/kuhn_poker"))
+    inner = zb.make("zoo/matrix", payoffs=[[1, -2], [-2, 1]])
+    first = zb.to_parallel(inner)  # while it lives, the others share its compiled code
+    game = zb.wrap(lambda: zb.to_parallel(inner), teams=[[one] for one in first.possible_agents])
     assert set(np.abs(evaluate(game, RandomPolicy(), RandomPolicy(), 8).returns)) <= {1, 2}
 
 
