@@ -3,13 +3,14 @@
 Each works in the subfolder of its name, and prints to a log beside it.
 """
 
+import gc
 import itertools
 import os
 import random
 import resource
 import signal
 import sys
-import time
+import timeit
 import traceback
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -38,9 +39,10 @@ def kills(folder):
             save_window(folder, number)
 
     rng, last, interrupted = random.Random(0), 2, 0
-    start = time.perf_counter()
     save_window(folder, last)
-    duration = time.perf_counter() - start
+    # The quickest of a few, since a busy machine would let each child save many times.
+    others = (folder.with_name(f"timed_{number}") for number in itertools.count())
+    duration = min(timeit.repeat(lambda: save_window(next(others), last), number=1))
     for _ in range(200):
         begun = last + saves_begun_until_killed(keep_saving, rng.uniform(0, 3 * duration))
         found = numbers(folder)
@@ -123,5 +125,6 @@ def _report_to_file(scenario, folder):
 
 if __name__ == "__main__":
     save_window(Path(sys.argv[1], "warm"), 2)  # so that no child builds pydantic's schemas
+    gc.freeze()  # or each child would copy all of its parent's memory
     for scenario in (kills, no_room, writers_and_a_reader, past_the_limits):
         os.waitpid(fork(_report_to_file, scenario, Path(sys.argv[1], scenario.__name__)), 0)

@@ -12,7 +12,7 @@ from stable_baselines3 import PPO
 import zoo_bridge as zb
 from tests.released import recording
 from tests.released.recording import MODELS, READINGS, RUNS, flattened, predictions, updates
-from zoo_bridge.policies import RandomPolicy
+from tests.wrappers.games import Toy
 from zoo_bridge.selfplay import Population
 from zoo_bridge.training import Run, train
 from zoo_bridge.wrappers import load_statistics
@@ -59,12 +59,8 @@ def test_a_model_loads_in_plain_sb3_and_trains_on(name):
     steps, counted, before = model.num_timesteps, updates(model), predictions(model)
     assert_as_recorded([steps, counted, before], f"model {name}")
 
-    if name == "fused":
-        venv = zb.to_sb3("gymnax/CartPole-v1", 2)
-    else:
-        pool = Population(recording.LEDUC)
-        pool.add("random", RandomPolicy())
-        venv = recording.against(pool)
+    game = Toy((model.observation_space,), (model.action_space,), masks=plain is not PPO)
+    venv = zb.to_sb3(game, 2)
     model = fused.load(V1 / f"{name}.zip", venv).learn(1, reset_num_timesteps=False)
     rollout = model.n_steps * venv.num_envs
     assert model.num_timesteps == steps + rollout
