@@ -67,7 +67,7 @@ class XMiniGridEnv(ForeignEnv):
     data_fields = ("params",)
     _raw_keys = True
 
-    def __init__(self, upstream: Environment, params: EnvParams) -> None:
+    def __init__(self, upstream: Any, params: EnvParams) -> None:
         self.upstream, self.params = upstream, jax.tree.map(jnp.asarray, _checked(params))
         self._episodic = upstream._env if is_plain(upstream, *_RESETS) else upstream
         self.name = f"xminigrid/{type(stack_of(upstream)[-1]).__name__}"
