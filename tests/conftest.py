@@ -11,7 +11,13 @@ os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("MPLBACKEND", "Agg")
 
 MAPS = Path("/proc/self/maps")
-SHARING_FOLDERS = ("tests/adapters/", "tests/suites/jaxmarl/", "tests/wrappers/")
+SHARING_FOLDERS = (
+    "tests/adapters/",
+    "tests/cli/",
+    "tests/league/",
+    "tests/suites/jaxmarl/",
+    "tests/wrappers/",
+)
 
 
 def pytest_configure(config):

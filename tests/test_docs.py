@@ -28,8 +28,6 @@ BLOCK = re.compile(
     r"^```(?P<language>\w+)\n(?P<code>.*?)^```",
     re.S | re.M,
 )
-# These pages train, and are left to the sweep.
-SLOW = re.compile(r"README|/(cli|fused|selfplay|how-to/.*)\.md")
 # By command, the flags that a page gets in place of its own.
 SMALL = {
     "train": {"--steps": "32", "--copies": "4", "--episodes": "8"},
@@ -62,16 +60,11 @@ def small_commands(script):
             assert line == f'pip install ".[{README_EXTRAS}]"', "no test runs this line"
 
 
-def case(page):
-    name = page.relative_to(ROOT).as_posix()
-    return pytest.param(page, marks=[pytest.mark.sweep] if SLOW.search(name) else [], id=name)
-
-
 NEEDY = [block for page in PAGES for block in blocks(page) if block["needs"]]
 PLAIN = [page for page in PAGES if any(not block["needs"] for block in blocks(page))]
 
 
-@pytest.mark.parametrize("page", [case(page) for page in PLAIN])
+@pytest.mark.parametrize("page", PLAIN, ids=lambda page: page.relative_to(ROOT).as_posix())
 @pytest.mark.usefixtures("_own_imports")
 def test_a_page_can_be_followed(page, shell, monkeypatch):  # noqa: F811
     module = types.ModuleType("page")

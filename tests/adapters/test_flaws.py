@@ -73,7 +73,7 @@ def test_the_error_names_game_copy_agent_and_field_and_the_statistics_stay(optio
     env.reset(seed=0)
     before = env.get_state()
     for action, words in NOT_FINITE.items():
-        with pytest.raises(zb.ZooBridgeError, match=f"copy 1 of Flaky, abe's {words}"):
+        with pytest.raises(zb.ZooBridgeError, match=f"environment 1 of Flaky, abe's {words}"):
             env.step(in_slot_3(action))
         assert_same(env.get_state(), before)
     assert np.isfinite(env.step(in_slot_3(SOUND))[1]).all()
@@ -83,7 +83,7 @@ def test_one_copy_refuses_flaws_and_takes_whole_floats_for_integers():
     env = zb.to_parallel(GAME)
     assert_same(env.reset()[0]["abe"]["lives"], np.int8([1]))
     for action, words in (NOT_FINITE | CUT).items():
-        with pytest.raises(ValueError, match=f"copy 0 of Flaky, abe's {words}"):
+        with pytest.raises(ValueError, match=f"environment 0 of Flaky, abe's {words}"):
             env.step({"zoe": SOUND, "abe": action})
 
 
@@ -100,7 +100,7 @@ def test_nothing_on_the_way_to_sb3_hides_a_flaw(wrap):
     env = zb.to_sb3(wrap(GAME), 3)
     env.reset()
     for action, words in (CUT | {NAN_RAW: "raw reward is not finite"}).items():
-        with pytest.raises(zb.ZooBridgeError, match=f"copy 1 of Flaky, abe's {words}"):
+        with pytest.raises(zb.ZooBridgeError, match=f"environment 1 of Flaky, abe's {words}"):
             env.step(in_slot_3(action))
 
 
@@ -117,7 +117,9 @@ def test_an_image_is_searched_where_it_feeds_statistics():
 
     env = zb.to_vector(wrappers.RunningNormalizeObservation(Blinded()), 3)
     env.reset(seed=0)
-    with pytest.raises(zb.ZooBridgeError, match="copy 1 of Blinded, abe's observation is not"):
+    with pytest.raises(
+        zb.ZooBridgeError, match="environment 1 of Blinded, abe's observation is not"
+    ):
         env.step(in_slot_3(INFINITE_SEEN))
 
 

@@ -28,7 +28,6 @@ def run(*arguments, **variables):
     return result.stdout
 
 
-@pytest.mark.sweep
 def test_copies_on_several_devices():
     arguments = "-m", "pytest", "-q", "-p", "no:cacheprovider", str(HERE / "sharded.py")
     assert "5 passed" in run(*arguments, JAX_NUM_CPU_DEVICES="4", JAX_PLATFORMS="cpu")

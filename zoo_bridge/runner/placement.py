@@ -44,7 +44,7 @@ class Placement:
         chosen = tuple(devices)  # type: ignore[arg-type]
         if copies % len(chosen):
             raise InvalidArgumentError(
-                f"{copies} copies do not divide among {len(chosen)} devices. "
+                f"{copies} sub-environments do not divide among {len(chosen)} devices. "
                 f"Make num_envs a multiple of {len(chosen)}."
             )
         return cls(chosen, handed_out)

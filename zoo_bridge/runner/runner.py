@@ -104,7 +104,7 @@ class Runner:
         if chosen is None:
             chosen = np.ones(self.copies, bool)
         elif not chosen.all():
-            self.require_running("A reset of some copies")
+            self.require_running("A reset of some sub-environments")
         state, seeding = self._open().synced(), self._seeding
         given = np.array([one is not None for one in seeds]) & chosen
         seeded = given | (chosen & seeding.needs_entropy)

@@ -78,7 +78,7 @@ def error(env: Env, copies: int, codes: np.ndarray) -> IncompatibleError:
     row, seat = divmod(int(place), len(env.agents))
     agent = env.agents[seat]
     field, space = _fields(env, agent)[codes.ravel()[place] - 1]
-    where = f"In copy {row % copies} of {env.name}, {agent}'s {field}"
+    where = f"In sub-environment {row % copies} of {env.name}, {agent}'s {field}"
     if space is None or np.issubdtype(space.dtype, np.floating):
         return IncompatibleError(
             f"{where} is not finite: it holds NaN or infinity. The call was undone, so no "

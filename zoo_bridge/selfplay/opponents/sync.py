@@ -105,7 +105,7 @@ class Pins(Node):
             return Pins({None: pin}, np.full_like(self.table, UNPINNED))
         if not isinstance(copies, Iterable):
             raise InvalidArgumentError(f"copies must be a list of indices, not {copies!r}.")
-        indices = [whole_number("A copy's index", copy, 0, MAX_COPIES - 1) for copy in copies]
+        indices = [whole_number("An index in copies", copy, 0, MAX_COPIES - 1) for copy in copies]
         more = doubled_until(len(self.table), max(indices, default=0) + 2) - len(self.table)
         table = np.pad(np.asarray(self.table), ((0, more), (0, 0)), mode="edge")
         return Pins({**self.by_copy.value, **dict.fromkeys(indices, pin)}, table)

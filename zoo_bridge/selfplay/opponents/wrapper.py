@@ -39,7 +39,7 @@ from zoo_bridge.suites.registry import as_env
 class OpponentWrapper(StatefulWrapper):
     """The game as its learner meets it, with the opponents' moves inside the step.
 
-    Each copy draws its seat and its opponents when an episode starts, and keeps them to its end.
+    Each sub-environment draws its seat and its opponents for each episode, and keeps them in it.
     Rewards that arrive while others move are added to the learner's next one. `info["seat"]` is
     the index of the learner's side in `sides`. In an adapter, a finished episode's info has
     `opponent_id`, `outcome`, `raw_returns` (`[sides]`) and `redealt`.
@@ -168,7 +168,7 @@ class OpponentWrapper(StatefulWrapper):
             opponent: A policy's id, or `{side: id}` where each side has its own population. It
                 plays whatever its probability, and until it is unpinned even if it is evicted.
             seat: The learner's side. What is left as None is drawn as usual.
-            copies: The indices of the copies that this is for. Default: all.
+            copies: The indices of the sub-environments that this is for. Default: all.
         """
         fresh, seating = self.refreshed(), self._seating
         rotation = UNPINNED if seat is None else seating.rotation_of(seat)
@@ -200,7 +200,7 @@ class OpponentWrapper(StatefulWrapper):
         name = self._opponent_id(side, serials)
         if code in (Fault.BAD_REWARD, Fault.BAD_OBSERVATION):
             field = "reward" if code == Fault.BAD_REWARD else "observation"
-            return not_finite(self, field, f"in copy {copy}, against {name!r}")
+            return not_finite(self, field, f"in sub-environment {copy}, against {name!r}")
         if code == Fault.BAD_OUTCOME:
             return rule_gave_nan(np.reshape(match["raw_returns"], (-1, len(self.sides)))[copy])
         if code == Fault.TOO_MANY_MOVES:
