@@ -11,12 +11,8 @@ os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("MPLBACKEND", "Agg")
 
 MAPS = Path("/proc/self/maps")
-SHARING_FOLDERS = (
-    "tests/adapters/",
-    "tests/cli/",
-    "tests/league/",
-    "tests/suites/jaxmarl/",
-    "tests/wrappers/",
+SHARING_FOLDERS = tuple(
+    f"tests/{name}/" for name in ("adapters", "cli", "league", "suites/jaxmarl", "wrappers")
 )
 
 

@@ -13,7 +13,7 @@ from zoo_bridge.adapters.parallel_vector import ParallelVectorAdapter
 from zoo_bridge.conformance import CheckReport
 from zoo_bridge.core.errors import import_extra
 from zoo_bridge.runner.placement import Devices
-from zoo_bridge.suites.registry import as_env
+from zoo_bridge.suites.registry import wrap
 
 if TYPE_CHECKING:
     from zoo_bridge.adapters.jumanji.view import JumanjiView
@@ -51,7 +51,7 @@ def to_parallel(
     """
     from zoo_bridge.adapters.pettingzoo import ParallelAdapter
 
-    return ParallelAdapter(as_env(env), render_mode, strict, numeric_infos)
+    return ParallelAdapter(wrap(env), render_mode, strict, numeric_infos)
 
 
 def to_aec(
@@ -73,7 +73,7 @@ def to_aec(
     """
     from zoo_bridge.adapters.pettingzoo import AECAdapter
 
-    return AECAdapter(as_env(env), render_mode, strict, numeric_infos)
+    return AECAdapter(wrap(env), render_mode, strict, numeric_infos)
 
 
 def to_gymnasium(
@@ -90,7 +90,7 @@ def to_gymnasium(
     Raises:
         IncompatibleError: The game has several agents.
     """
-    return GymnasiumAdapter(as_env(env), render_mode, strict)
+    return GymnasiumAdapter(wrap(env), render_mode, strict)
 
 
 def to_vector(
@@ -129,7 +129,7 @@ def to_vector(
         [-1.0, 1.0, 1.0, -1.0]
     """
     return VectorAdapter(
-        as_env(env), num_envs, autoreset_mode, render_mode, strict, global_state, array, devices
+        wrap(env), num_envs, autoreset_mode, render_mode, strict, global_state, array, devices
     )
 
 
@@ -167,7 +167,7 @@ def to_parallel_vector(
         [-1.0, 1.0]
     """
     return ParallelVectorAdapter(
-        as_env(env), num_envs, autoreset_mode, render_mode, strict, global_state, array, devices
+        wrap(env), num_envs, autoreset_mode, render_mode, strict, global_state, array, devices
     )
 
 
@@ -231,7 +231,7 @@ def to_sb3(
     from zoo_bridge.adapters.sb3_statistics import StatisticsAsVecNormalize
 
     adapter = SB3Adapter(
-        as_env(env), num_envs, seed, render_mode, strict, global_state, monitor, devices
+        wrap(env), num_envs, seed, render_mode, strict, global_state, monitor, devices
     )
     if observation_normalizer(adapter.game) is None:
         return adapter
@@ -251,7 +251,7 @@ def to_jumanji(env: object, global_state: bool = False) -> "JumanjiView":
     import_extra("jumanji", "jumanji", "to_jumanji")
     from zoo_bridge.adapters.jumanji.view import JumanjiView
 
-    return JumanjiView(as_env(env), global_state)
+    return JumanjiView(wrap(env), global_state)
 
 
 def check(env: object, **options: Any) -> CheckReport:
@@ -267,4 +267,4 @@ def check(env: object, **options: Any) -> CheckReport:
     Raises:
         CheckError: There is a problem, unless `raise_on_problems=False`.
     """
-    return conformance.check(as_env(env), **options)
+    return conformance.check(wrap(env), **options)

@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from zoo_bridge.core import Env
+from zoo_bridge.core import Env, PyTree
 from zoo_bridge.core.batching import strongly_typed
-from zoo_bridge.core.node import PyTree
 from zoo_bridge.policies import RandomPolicy
 from zoo_bridge.selfplay import OpponentWrapper, Population
 from zoo_bridge.suites.registry import make

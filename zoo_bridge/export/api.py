@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from gymnasium import Space
 from jax import Array
 
-from zoo_bridge.core import Env, TimeStep, Wrapper, layers
-from zoo_bridge.core.env import Actions, State, alike
+from zoo_bridge.core import Actions, Env, State, TimeStep, Wrapper, layers
+from zoo_bridge.core.env import alike
 from zoo_bridge.core.errors import (
     IncompatibleError,
     InvalidArgumentError,
@@ -32,7 +32,7 @@ from zoo_bridge.policies.normalized import without_normalizer
 from zoo_bridge.policies.sb3.training import training_adapter
 from zoo_bridge.selfplay import OpponentWrapper
 from zoo_bridge.storage.files import write_atomically
-from zoo_bridge.suites.registry import as_env, make
+from zoo_bridge.suites.registry import make, wrap
 from zoo_bridge.wrappers import RunningNormalizeObservation
 
 if TYPE_CHECKING:
@@ -188,7 +188,7 @@ def _game_of(
             from zoo_bridge.adapters.sb3 import LearnableSpaces
 
             game = _without(LearnableSpaces, adapter.game)  # a policy encodes by itself
-    stack = (make(game, **options or {}) if isinstance(game, str) else as_env(game)).plain()
+    stack = (make(game, **options or {}) if isinstance(game, str) else wrap(game)).plain()
     for layer in layers(stack):
         if isinstance(layer, OpponentWrapper):  # `with_training_wrappers` adds those outside it
             (side,) = layer.teams

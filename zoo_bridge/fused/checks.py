@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from zoo_bridge.core.node import PyTree
+from zoo_bridge.core import PyTree
 from zoo_bridge.fused.networks import with_agent_ids
 from zoo_bridge.fused.policies import supplying
 from zoo_bridge.fused.rollout import Transition

@@ -17,9 +17,9 @@ from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage
 
 from zoo_bridge.adapters.sb3 import SB3Adapter
+from zoo_bridge.core import PyTree
 from zoo_bridge.core.errors import InvalidActionError
 from zoo_bridge.core.learnable import wrappers_of
-from zoo_bridge.core.node import PyTree
 from zoo_bridge.fused.checks import check_rollout, torch_step
 from zoo_bridge.fused.networks import Batch, HiddenState, translate, weights_of
 from zoo_bridge.fused.rollout import (

@@ -16,8 +16,8 @@ from jax import Array
 from sb3_contrib.common.recurrent.type_aliases import RNNStates
 from torch import Tensor
 
+from zoo_bridge.core import PyTree
 from zoo_bridge.core.learnable import encode_observation, learnable_observation_space
-from zoo_bridge.core.node import PyTree
 from zoo_bridge.fused.policies import supplying
 from zoo_bridge.policies.sb3.architecture import Actions, input_name, inputs_of
 from zoo_bridge.policies.sb3.distributions import Categorical, Gaussian

@@ -13,7 +13,8 @@ from jax import Array
 from numpy.typing import ArrayLike
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from zoo_bridge.core.node import ArrayT, Node, PyTree
+from zoo_bridge.core import PyTree
+from zoo_bridge.core.node import ArrayT, Node
 from zoo_bridge.policies.sb3.graph import UntranslatableError
 from zoo_bridge.policies.torch_state import as_array
 

@@ -8,9 +8,10 @@ from gymnasium import Space
 from gymnasium.spaces import Box
 from jax import Array
 
+from zoo_bridge.core import PyTree
 from zoo_bridge.core.batching import select
 from zoo_bridge.core.masks import blanket_mask
-from zoo_bridge.core.node import ArrayT, Node, PyTree
+from zoo_bridge.core.node import ArrayT, Node
 from zoo_bridge.fused.networks import (
     ActorCritic,
     HiddenState,

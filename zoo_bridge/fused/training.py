@@ -13,8 +13,8 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.utils import explained_variance
 
+from zoo_bridge.core import PyTree
 from zoo_bridge.core.errors import ZooBridgeError
-from zoo_bridge.core.node import PyTree
 from zoo_bridge.fused.checks import TorchUpdate
 from zoo_bridge.fused.collecting import HIDDEN_STATES
 from zoo_bridge.fused.minibatches import in_sequence, shuffled

@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 
 from zoo_bridge._compat import LIBRARY_PRODUCTS, WIDE_VECTORS
+from zoo_bridge.core import PyTree
 from zoo_bridge.core.batching import select
-from zoo_bridge.core.node import PyTree
 from zoo_bridge.fused.networks import ActorCritic, Weights, with_agent_ids
 from zoo_bridge.fused.optimizer import Adam
 from zoo_bridge.policies.sb3.operations import Chance, Sequences

@@ -25,8 +25,9 @@ from stable_baselines3.common.vec_env import (
     VecTransposeImage,
 )
 
+from zoo_bridge.core import PyTree
 from zoo_bridge.core.batching import select
-from zoo_bridge.core.node import Node, PyTree
+from zoo_bridge.core.node import Node
 from zoo_bridge.core.normalizer import Normalizer
 
 

@@ -20,10 +20,8 @@ from jax import Array
 from scipy import sparse
 
 from zoo_bridge._compat import used_inputs
-from zoo_bridge.core import Env, TimeStep, Wrapper
-from zoo_bridge.core.env import State
+from zoo_bridge.core import Env, PyTree, State, TimeStep, Wrapper
 from zoo_bridge.core.errors import IncompatibleError, InvalidArgumentError, UnsupportedError
-from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.sessions import require_pure
 from zoo_bridge.core.spaces import placeholder
 from zoo_bridge.league.meta_game import GameLike, MetaGame, Mixture, PoolLike

@@ -8,9 +8,8 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from zoo_bridge.api import to_gymnasium
-from zoo_bridge.core import Env
+from zoo_bridge.core import Env, PyTree
 from zoo_bridge.core.errors import UnsupportedError, unknown_id, whole_number
-from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.seeds import Stream
 from zoo_bridge.league.meta_game import GameLike, MetaGame, PoolLike, pool_of
 from zoo_bridge.pools.teams import TeamsLike, checked_teams, plain_game

@@ -6,8 +6,9 @@ from typing import NamedTuple, Self
 from gymnasium import Space
 from jax import Array
 
+from zoo_bridge.core import PyTree
 from zoo_bridge.core.errors import UnsupportedError
-from zoo_bridge.core.node import HostOnly, Node, PyTree
+from zoo_bridge.core.node import HostOnly, Node
 from zoo_bridge.policies.inputs import Inputs
 
 

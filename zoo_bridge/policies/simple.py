@@ -10,9 +10,10 @@ from gymnasium.spaces import Discrete
 from jax import Array
 
 from zoo_bridge._compat import is_tracer
+from zoo_bridge.core import PyTree
 from zoo_bridge.core.errors import InvalidArgumentError
 from zoo_bridge.core.masks import component_sizes, random_legal_action, split_mask
-from zoo_bridge.core.node import PyTree, is_key
+from zoo_bridge.core.node import is_key
 from zoo_bridge.core.spaces import random_member
 from zoo_bridge.policies.base import Policy
 

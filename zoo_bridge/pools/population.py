@@ -31,7 +31,7 @@ from zoo_bridge.pools.spec import (
 from zoo_bridge.pools.teams import Role, TeamsLike, checked_teams, first_shapes
 from zoo_bridge.storage.documents import json_copy
 from zoo_bridge.storage.files import as_folder
-from zoo_bridge.suites.registry import as_env
+from zoo_bridge.suites.registry import wrap
 from zoo_bridge.wrappers.records import wrappers_in_play
 
 LATEST = "latest"  # the id of the snapshot that follows its learner
@@ -84,7 +84,7 @@ class Population:
         teams: TeamsLike | None = None,
         max_size: int | None = None,
     ) -> None:
-        game = as_env(game)
+        game = wrap(game)
         sides = {**{agent: (agent,) for agent in game.agents}, **checked_teams(game, teams)}
         if side is not None and side not in sides:
             raise unknown_id("side", side, sides)
@@ -148,7 +148,7 @@ class Population:
                 f"policies must be a mapping or a function of the id, not {policies!r}."
             )
         validate_meta_data(spec.policy_ids, spec.meta_data)
-        game = as_env(game)
+        game = wrap(game)
         pool = cls(game, side, teams=teams)
         if (origin := _origin_of(spec)) is not None:
             role = Role(pool.observation_space, pool.action_space, masked=False)
@@ -189,7 +189,7 @@ class Population:
         if game is None:
             pool._start(contents, None, None)
         else:
-            game = as_env(game)
+            game = wrap(game)
             pool._start(contents, game, _role_in(game, contents.manifest).masked)
             pool.require_game(game)
         pool._note_folder(folder)
@@ -239,7 +239,7 @@ class Population:
         Raises:
             IncompatibleError: The game has other spaces.
         """
-        game, pool = as_env(game), type(self).__new__(type(self))
+        game, pool = wrap(game), type(self).__new__(type(self))
         role = _role_in(game, self._header())
         pool._start(_empty_pool(game, self.side, role, self.max_size), game, role.masked)
         for entry in map(self.entry, self):

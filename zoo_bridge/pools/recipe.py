@@ -22,7 +22,7 @@ from zoo_bridge.storage import upgrade
 from zoo_bridge.storage.documents import json_copy
 from zoo_bridge.storage.records import Record, validate
 from zoo_bridge.storage.signature import OTHER_RULES, Signature, fingerprint, known_game
-from zoo_bridge.suites.registry import as_env, imported_as, make, names_code, unsafe_options
+from zoo_bridge.suites.registry import imported_as, make, names_code, unsafe_options, wrap
 from zoo_bridge.wrappers.records import (
     WrapperSpec,
     storable,
@@ -124,7 +124,7 @@ class GameRecipe:
         elif isinstance(game, cls):
             return game
         else:
-            env = as_env(game).plain()
+            env = wrap(game).plain()
         env = known_game(env)
         return dataclasses.replace(cls.of(env), _game=env)
 

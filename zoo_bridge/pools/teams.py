@@ -23,7 +23,7 @@ from zoo_bridge.core.masks import all_legal, full_mask
 from zoo_bridge.core.sessions import is_pure
 from zoo_bridge.core.spaces import device_dtype, map_space, placeholder, same_spaces
 from zoo_bridge.policies import HostPolicy, Policy
-from zoo_bridge.suites.registry import as_env
+from zoo_bridge.suites.registry import wrap
 from zoo_bridge.wrappers.records import has_opponents
 
 Teams = Mapping[str, tuple[str, ...]]
@@ -32,12 +32,12 @@ Members = tuple[tuple[str, ...], ...]  # the agents of each side
 
 def plain_game(game: object) -> Env:
     """One copy of any game. An id gives the same object each time, which compiles once."""
-    return _made(game, jax.enable_x64.value) if isinstance(game, str) else as_env(game).plain()
+    return _made(game, jax.enable_x64.value) if isinstance(game, str) else wrap(game).plain()
 
 
 @functools.lru_cache(maxsize=16)
 def _made(env_id: str, x64: bool) -> Env:
-    return as_env(env_id)
+    return wrap(env_id)
 
 
 def checked_teams(game: Env, teams: TeamsLike | None) -> dict[str, tuple[str, ...]]:

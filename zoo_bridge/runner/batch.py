@@ -11,11 +11,10 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from jax import Array
 
-from zoo_bridge.core import Env
+from zoo_bridge.core import Env, PyTree, State
 from zoo_bridge.core.batching import count_below, over_copies, select, strongly_typed
-from zoo_bridge.core.env import State
 from zoo_bridge.core.errors import IncompatibleError
-from zoo_bridge.core.node import PyTree, stored_as
+from zoo_bridge.core.node import stored_as
 from zoo_bridge.core.seeds import key_at
 from zoo_bridge.core.wrapper import overrides
 from zoo_bridge.runner import validation

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from zoo_bridge.core.node import ArrayT, PyTree
+from zoo_bridge.core import PyTree
+from zoo_bridge.core.node import ArrayT
 
 # A larger array costs more to copy into the buffer than to pass by itself.
 _MOST_ELEMENTS = 2048

@@ -10,10 +10,10 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from zoo_bridge._compat import inline_device, serial_device, sharding_of
+from zoo_bridge.core import PyTree
 from zoo_bridge.core.batching import DEVICE_AXIS
 from zoo_bridge.core.errors import InvalidArgumentError, whole_number
 from zoo_bridge.core.memory import available_devices
-from zoo_bridge.core.node import PyTree
 
 Devices = int | Sequence[jax.Device] | None
 

@@ -16,11 +16,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from zoo_bridge._compat import ONE_KERNEL, QUICK_COMPILE
-from zoo_bridge.core import Env
+from zoo_bridge.core import Env, PyTree, layers
 from zoo_bridge.core.batching import over_copies
 from zoo_bridge.core.memory import bytes_of
-from zoo_bridge.core.node import PyTree
-from zoo_bridge.core.wrapper import layers, overrides
+from zoo_bridge.core.wrapper import overrides
 from zoo_bridge.runner.batch import Batch, CopyState, StepOutput
 from zoo_bridge.runner.packing import Packing
 from zoo_bridge.runner.placement import Placement

@@ -13,8 +13,7 @@ from gymnasium.spaces import Discrete
 from gymnasium.vector import AutoresetMode
 
 from zoo_bridge import _process
-from zoo_bridge.core import Env
-from zoo_bridge.core.env import State, Statistics
+from zoo_bridge.core import Env, PyTree, State, Statistics
 from zoo_bridge.core.errors import (
     ClosedError,
     InvalidArgumentError,
@@ -25,7 +24,6 @@ from zoo_bridge.core.errors import (
     whole_number,
 )
 from zoo_bridge.core.memory import bytes_of, require_memory
-from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.seeds import Seeds, origin_of, seeds_per_copy
 from zoo_bridge.core.sessions import require_pure, session_of
 from zoo_bridge.core.wrapper import overrides

@@ -6,10 +6,9 @@ from typing import NamedTuple, Self
 import jax
 import numpy as np
 
-from zoo_bridge.core import Env
+from zoo_bridge.core import Env, PyTree, Statistics
 from zoo_bridge.core.batching import over_copies
-from zoo_bridge.core.env import Statistics
-from zoo_bridge.core.node import STORED_KEYS, PyTree, stored_as
+from zoo_bridge.core.node import STORED_KEYS, stored_as
 from zoo_bridge.runner.batch import CopyState
 from zoo_bridge.runner.program import Buffers, Layout, Program
 from zoo_bridge.storage import pytrees

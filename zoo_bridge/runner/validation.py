@@ -12,11 +12,9 @@ import numpy as np
 from gymnasium import Space
 from jax import Array
 
-from zoo_bridge.core import Env
+from zoo_bridge.core import Env, PyTree, layers
 from zoo_bridge.core.errors import IncompatibleError
-from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.spaces import bounds, device_dtype, map_space, placeholder, space_leaves
-from zoo_bridge.core.wrapper import layers
 
 REWARD, RAW_REWARD, _FIRST_OBSERVED = 1, 2, 3
 # Searching a larger image would add a quarter to the step of a game that only draws it.

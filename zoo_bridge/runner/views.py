@@ -12,11 +12,10 @@ from gymnasium import Space
 from gymnasium.spaces import Dict
 from jax import Array
 
-from zoo_bridge.core import Env, TimeStep
-from zoo_bridge.core.env import Actions, State
+from zoo_bridge.core import Actions, Env, PyTree, State, TimeStep
 from zoo_bridge.core.errors import IncompatibleError
 from zoo_bridge.core.masks import flat_mask, full_mask, playable_mask
-from zoo_bridge.core.node import PyTree, stored_as
+from zoo_bridge.core.node import stored_as
 from zoo_bridge.core.spaces import device_dtype, map_space, placeholder, same_spaces
 from zoo_bridge.runner import validation
 

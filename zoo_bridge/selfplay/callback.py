@@ -9,13 +9,13 @@ import numpy as np
 from scipy.special import entr
 from stable_baselines3.common.callbacks import BaseCallback
 
+from zoo_bridge.core import layers
 from zoo_bridge.core.errors import (
     IncompatibleError,
     InvalidArgumentError,
     real_number,
     whole_number,
 )
-from zoo_bridge.core.wrapper import layers
 from zoo_bridge.policies.sb3.training import training_adapter
 from zoo_bridge.pools import LATEST, Folder, Population
 from zoo_bridge.selfplay.matchmaking import Matchmaker, make_matchmaker

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from zoo_bridge.core import PyTree
 from zoo_bridge.core.errors import IncompatibleError
-from zoo_bridge.core.node import STORED_KEYS, PyTree, is_key
+from zoo_bridge.core.node import STORED_KEYS, is_key
 
 
 def as_dicts(tree: PyTree) -> Any:

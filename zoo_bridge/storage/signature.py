@@ -15,11 +15,11 @@ from numpy.typing import ArrayLike
 from pydantic import Field
 
 from zoo_bridge._compat import is_tracer
-from zoo_bridge.core import Actions, Env, State, TimeStep, Wrapper
-from zoo_bridge.core.node import PyTree, is_key
+from zoo_bridge.core import Actions, Env, PyTree, State, TimeStep, Wrapper, layers
+from zoo_bridge.core.node import is_key
 from zoo_bridge.core.sessions import is_pure
 from zoo_bridge.core.spaces import bounds, placeholder, space_leaves
-from zoo_bridge.core.wrapper import layers, overrides
+from zoo_bridge.core.wrapper import overrides
 from zoo_bridge.storage.records import Record
 
 T = TypeVar("T")

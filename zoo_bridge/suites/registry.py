@@ -327,8 +327,3 @@ def wrap(upstream: object, *, teams: TeamsLike | None = None, workers: int = 1) 
         "instance of one or of your own zb.Env, an id, or a function without arguments that makes "
         "a PettingZoo game, such as connect_four_v3.env."
     )
-
-
-def as_env(env: object) -> Env:
-    """An id, an `Env` or an upstream object as an `Env`."""
-    return wrap(env)

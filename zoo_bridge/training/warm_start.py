@@ -11,8 +11,8 @@ import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
+from zoo_bridge.core import PyTree
 from zoo_bridge.core.errors import IncompatibleError, UnsupportedError
-from zoo_bridge.core.node import PyTree
 from zoo_bridge.experiments import Lineup, Run
 from zoo_bridge.experiments.folder import learner_files
 from zoo_bridge.experiments.settings import first_difference

@@ -24,7 +24,7 @@ from zoo_bridge._compat import (
     jaxprs_in_params,
     mark_as_one_kernel,
 )
-from zoo_bridge.core.node import PyTree
+from zoo_bridge.core import PyTree
 from zoo_bridge.tuning import axes, indexing, threefry
 from zoo_bridge.tuning.lanes import bind
 from zoo_bridge.tuning.options import tuned_jit, tuning_wanted, without_collecting

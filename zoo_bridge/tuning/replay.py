@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from zoo_bridge._compat import ClosedJaxpr, Literal, Var, jaxpr_as_fun
-from zoo_bridge.core.node import PyTree
+from zoo_bridge.core import PyTree
 from zoo_bridge.tuning import axes, indexing, threefry
 from zoo_bridge.tuning.lanes import Operation, Order, Rule, StoredArray, order_of, shape_of
 from zoo_bridge.tuning.options import tuning_wanted, without_collecting

@@ -12,8 +12,9 @@ from gymnasium.spaces import Dict
 from jax import Array
 
 from zoo_bridge._compat import is_tracer
+from zoo_bridge.core import PyTree
 from zoo_bridge.core.learnable import decode_action, encode_observation
-from zoo_bridge.core.node import HostOnly, PyTree
+from zoo_bridge.core.node import HostOnly
 from zoo_bridge.core.normalizer import Normalizer
 from zoo_bridge.policies.base import NetworkPolicy
 from zoo_bridge.policies.inputs import Inputs

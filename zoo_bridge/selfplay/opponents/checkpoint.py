@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from zoo_bridge.core import PyTree
 from zoo_bridge.core.errors import IncompatibleError
-from zoo_bridge.core.node import PyTree
 from zoo_bridge.pools import Entry, decode_policy, encode_policy, needs_code
 from zoo_bridge.runner.checkpoint import unpickle
 from zoo_bridge.selfplay.opponents.policy_stack import PolicyStack

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from zoo_bridge.core.node import PyTree
+from zoo_bridge.core import PyTree
 
 # Up to so many copies are sorted by comparing all pairs. Unlike XLA's sort, that lets the whole
 # step be compiled as one kernel.

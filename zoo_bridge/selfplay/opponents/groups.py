@@ -10,8 +10,9 @@ import numpy as np
 from gymnasium import Space
 from jax import Array
 
+from zoo_bridge.core import PyTree
 from zoo_bridge.core.batching import select
-from zoo_bridge.core.node import Node, PyTree, is_key
+from zoo_bridge.core.node import Node, is_key
 from zoo_bridge.core.spaces import bounds, device_dtype, map_space, placeholder
 from zoo_bridge.policies import HostPolicy, NetworkPolicy, Policy, StateObservation
 from zoo_bridge.pools import Entry

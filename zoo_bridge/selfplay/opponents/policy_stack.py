@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from zoo_bridge.core import PyTree
 from zoo_bridge.core.batching import count_below, select, when
 from zoo_bridge.core.errors import OpponentError
-from zoo_bridge.core.node import HostOnly, Node, PyTree
+from zoo_bridge.core.node import HostOnly, Node
 from zoo_bridge.core.spaces import placeholder
 from zoo_bridge.pools import Entry
 from zoo_bridge.pools.teams import Role

@@ -15,10 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from zoo_bridge.core import Env, TimeStep, WrapperState
+from zoo_bridge.core import Env, PyTree, State, TimeStep, WrapperState
 from zoo_bridge.core.batching import repeat, select, strongly_typed, when
-from zoo_bridge.core.env import State
-from zoo_bridge.core.node import PyTree, stored_as
+from zoo_bridge.core.node import stored_as
 from zoo_bridge.core.sessions import bare_state
 from zoo_bridge.core.spaces import placeholder
 from zoo_bridge.core.wrapper import overrides

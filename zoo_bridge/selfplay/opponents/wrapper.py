@@ -11,13 +11,19 @@ import numpy as np
 from gymnasium import Space
 from jax import Array
 
-from zoo_bridge.core import Env, StatefulWrapper, TimeStep, WrapperState
+from zoo_bridge.core import (
+    Actions,
+    Env,
+    PyTree,
+    State,
+    StatefulWrapper,
+    TimeStep,
+    WrapperState,
+    layers,
+)
 from zoo_bridge.core.batching import copy_index
-from zoo_bridge.core.env import Actions, State
 from zoo_bridge.core.errors import IncompatibleError, OpponentError, of_agent, whole_number
-from zoo_bridge.core.node import PyTree
 from zoo_bridge.core.timestep import with_added
-from zoo_bridge.core.wrapper import layers
 from zoo_bridge.pools import PolicySource, Population
 from zoo_bridge.pools.teams import TeamsLike, first_shapes, require_bare, unstacked
 from zoo_bridge.selfplay.opponents import checkpoint
@@ -33,7 +39,7 @@ from zoo_bridge.selfplay.outcome import (
     rule_gave_nan,
     side_returns,
 )
-from zoo_bridge.suites.registry import as_env
+from zoo_bridge.suites.registry import wrap
 
 
 class OpponentWrapper(StatefulWrapper):
@@ -85,7 +91,7 @@ class OpponentWrapper(StatefulWrapper):
         outcome: OutcomeRule = compare_returns,
         max_opponent_moves: int = 10_000,
     ) -> None:
-        super().__init__(as_env(game))
+        super().__init__(wrap(game))
         plain = self.env.plain()
         require_bare(plain, "Give one OpponentWrapper a population for each side")
         state, first = first_shapes(plain)
