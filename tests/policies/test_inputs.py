@@ -112,6 +112,16 @@ def test_a_plain_file_without_its_statistics_is_refused(kind, tmp_path):
     assert_close(probabilities(insisted, SEEN), expected_probabilities(model, SEEN))
 
 
+def test_one_set_of_statistics_does_not_pass_for_two(tmp_path):
+    model = build(PPO, venv := VecNormalize(ENVS["ours"]())).learn(32)
+    model.save(path := tmp_path / "model.zip")
+    for given in (None, venv, venv.venv.get_statistics()):
+        with pytest.raises(IncompatibleError, match="under both"):
+            from_sb3(path, vec_normalize=given)
+    expected = expected_probabilities(model, normalized(venv, normalized(venv.venv, SEEN)))
+    assert_close(probabilities(from_sb3(PPO.load(path, venv)), SEEN), expected)
+
+
 @pytest.mark.parametrize(("algorithm", "game"), [(DQN, "CartPole-v1"), (SAC, "Pendulum-v1")])
 def test_so_is_an_off_policy_file_from_any_environment(algorithm, game, tmp_path):
     for name, wrap in {"plain": lambda venv: venv, "normalized": VecNormalize}.items():

@@ -221,9 +221,8 @@ def _inputs_from_traces(
     if normalized is None:
         normalized = shows_vec_normalize(policy.observation_space, attributes)
     running = any(one["name"] == RUNNING for one in record.wrappers or ())
-    return TrainingInputs(
-        record, lost=RUNNING if running else "VecNormalize" if normalized else None
-    )
+    lost = [name for name, used in [(RUNNING, running), ("VecNormalize", normalized)] if used]
+    return TrainingInputs(record, lost=" and ".join(lost) or None)
 
 
 def _takes_masks(policy: "BasePolicy") -> bool:
@@ -236,6 +235,11 @@ def _with_statistics(
     """The policy's record, its normalizer in the game's spaces, and the one in its own."""
     record, outer, inner, lost = inputs.record, inputs.normalizer, None, inputs.lost
     running = outermost_normalizer(record.wrappers or ())
+    if lost == f"{RUNNING} and VecNormalize":
+        raise IncompatibleError(
+            f"This model trained under both {lost}, and has the statistics of neither. Load it "
+            "into an environment that has both, and pass that model to from_sb3."
+        )
     if given is None and lost:
         raise IncompatibleError(
             f"This model seems to have trained under {lost}, and comes without its "
