@@ -5,6 +5,7 @@ import gc
 import itertools
 import signal
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -13,7 +14,6 @@ import zoo_bridge as zb
 from tests.adapters.games import NOISE, Clock, assert_same, clock
 from tests.support.compiles import quick_compiles
 from tests.support.memory import resident_megabytes
-from zoo_bridge.runner.program import _IN_USE
 
 ACTIONS = np.zeros(4, int)
 
@@ -81,15 +81,13 @@ def test_keys_stay_fresh_where_their_counters_wrap():
 
 
 def test_compiled_code_goes_with_its_last_adapter():
-    gc.collect()
-    programs = len(_IN_USE)
     env = zb.to_vector(Clock(), 2)
     env.reset()
     env.step(ACTIONS)
-    assert len(_IN_USE) == programs + 1
+    program = weakref.ref(env._runner._state.program)
     del env
     gc.collect()
-    assert len(_IN_USE) == programs
+    assert program() is None
 
 
 @pytest.mark.sweep

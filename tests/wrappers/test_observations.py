@@ -1,4 +1,5 @@
 import gymnasium
+import jax
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete, MultiDiscrete, Tuple
@@ -151,3 +152,12 @@ def test_without_masks_an_actor_may_do_anything_and_who_waits_one_thing():
     trace = observed(MaskInObservation(Toy(actions=(Discrete(4),) * 2, turn_based=True)))
     legal = trace.observation["zoe"]["action_mask"].sum(axis=-1)
     np.testing.assert_array_equal(legal, np.where(trace.acting[..., 0], 4, 1))
+
+
+def test_one_space_serves_with_and_without_x64():
+    env, kept = FlattenObservation(Toy((MultiDiscrete([2, 3]),), (THREE,))), []
+    for x64 in (False, True):
+        with jax.enable_x64(x64):
+            kept.append(reset := jax.jit(jax.vmap(jax.jit(lambda key: env.reset(key)))))
+            (seen,) = reset(jax.random.split(jax.random.key(0), 2))[1].observation.values()
+        assert np.asarray(seen).sum(axis=1).tolist() == [2, 2]

@@ -46,12 +46,13 @@ def space_leaves(space: Space, path: SpacePath = ()) -> list[tuple[SpacePath, An
 
 def bounds(space: Any) -> tuple[np.ndarray, np.ndarray]:
     """The least and greatest values of an array space, both inclusive, in its shape."""
+    # New arrays, since JAX remembers the dtype that it gave an array, also when x64 changes.
     if isinstance(space, Box):
-        return space.low, space.high
+        return space.low.copy(), space.high.copy()
     if isinstance(space, MultiBinary):
         return np.zeros(space.shape, space.dtype), np.ones(space.shape, space.dtype)
     count = space.n if isinstance(space, Discrete) else space.nvec
-    return np.asarray(space.start), np.asarray(space.start + count - 1)
+    return np.array(space.start), np.asarray(space.start + count - 1)
 
 
 def device_dtype(space: Space) -> np.dtype:
