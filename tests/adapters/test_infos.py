@@ -108,6 +108,7 @@ def test_the_games_attributes_can_be_read_but_not_set():
 
 
 def test_wrappers_find_the_time_limit_in_the_spec():
+    pytest.importorskip("gymnax")
     env = gymnasium.make("zoo_bridge:gymnax/CartPole-v1", max_cycles=7)
     assert gymnasium.wrappers.TimeAwareObservation(env).max_timesteps == 7
 

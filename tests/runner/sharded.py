@@ -20,7 +20,7 @@ def play(env, steps=8):
 
 
 def test_the_default_is_one_device():
-    for adapt in (zb.to_vector, zb.to_parallel_vector, zb.to_sb3):
+    for adapt in (zb.to_vector, zb.to_parallel_vector):
         assert adapt(clock(), 8).devices == (jax.devices()[0],)
     with jax.default_device(jax.devices()[2]):
         assert zb.to_vector(clock(), 8).devices == (jax.devices()[2],)
@@ -72,6 +72,7 @@ def test_jax_arrays_stay_where_they_were_made():
 
 
 def test_training_gives_the_weights_of_one_device():
+    pytest.importorskip("sb3_contrib")
     from tests.fused.twins import SETTINGS, SMALL, assert_close, learned
     from zoo_bridge.fused import FusedMaskablePPO
 
@@ -79,4 +80,5 @@ def test_training_gives_the_weights_of_one_device():
         env, options = zb.to_sb3(clock(), 4, devices=devices), {**SETTINGS, "critic": "global"}
         return FusedMaskablePPO("MlpPolicy", env, policy_kwargs=SMALL, **options).learn(128)
 
+    assert zb.to_sb3(clock(), 8).devices == (jax.devices()[0],)
     assert_close(learned(trained(4)), learned(trained(1)), 1e-4)

@@ -1,5 +1,6 @@
 """What depends on how JAX starts, each in a process of its own."""
 
+import importlib.util
 import os
 import subprocess
 import sys
@@ -30,7 +31,8 @@ def run(*arguments, **variables):
 
 def test_copies_on_several_devices():
     arguments = "-m", "pytest", "-q", "-p", "no:cacheprovider", str(HERE / "sharded.py")
-    assert "5 passed" in run(*arguments, JAX_NUM_CPU_DEVICES="4", JAX_PLATFORMS="cpu")
+    passed = 5 if importlib.util.find_spec("sb3_contrib") else 4
+    assert f"{passed} passed" in run(*arguments, JAX_NUM_CPU_DEVICES="4", JAX_PLATFORMS="cpu")
 
 
 @pytest.mark.parametrize(
