@@ -37,7 +37,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         file = item.nodeid.partition("::")[0]
         group = next((folder for folder in SHARING_FOLDERS if file.startswith(folder)), file)
-        item.add_marker(pytest.mark.xdist_group(group))
+        if file != "tests/test_docs.py":  # its pages are long, and fill the gaps at the end
+            item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(autouse=True, scope="module")
