@@ -63,10 +63,6 @@ class Placement:
     def on_one_thread(self) -> "Placement":
         return dataclasses.replace(self, serial=True)
 
-    @property
-    def on_one_cpu(self) -> bool:
-        return not self.sharded and self.devices[0].platform == "cpu"
-
     @functools.cached_property
     def split(self) -> Sharding:
         """For an array with a leading axis of copies or slots."""
