@@ -104,7 +104,7 @@ class Actor(Node):
         seed: Values,
     ) -> None:
         self.network, self.options, self.start, self.seed = network, options, start, seed
-        self.transposed = self._transposing(weights)
+        self.transposed = network.graph.transposed(weights)
         self.needs_global_state = options.state_space is not None
 
     def begin(self, observed: ObservationBatch, global_state: PyTree) -> tuple[ActorState, Array]:
@@ -182,12 +182,8 @@ class Actor(Node):
         sequences = None
         if position.hidden:
             sequences = Sequences(position.hidden, (~position.starts)[None].astype(jnp.float32))
-        weights = self._transposing(self.transposed)
+        weights = self.network.graph.transposed(self.transposed)
         return self.network(weights, position.observation, states, sequences)
-
-    def _transposing(self, weights: Weights) -> Weights:
-        matrices = self.network.graph.matrices
-        return {name: one.T if name in matrices else one for name, one in weights.items()}
 
     def _of_copies(self, observed: ObservationBatch) -> Array | None:
         """The flat global state of each copy, taken from its first slot."""

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from zoo_bridge._compat import is_tracer
 from zoo_bridge.core import PyTree
 from zoo_bridge.core.errors import UnsupportedError
 from zoo_bridge.policies.sb3.operations import (
@@ -99,9 +100,19 @@ class Graph:
     def is_random(self) -> bool:
         return any(name in RANDOM_OPERATIONS for name, _, _ in self.calls)
 
+    def transposed(self, weights: Mapping[str, Any]) -> dict[str, Any]:
+        """The weights with the matrices of linear layers and LSTMs transposed.
+
+        Held that way, they need no transposing at each move: in compiled code, XLA cancels the way
+        back against the transposition in `linear`.
+        """
+        return {
+            name: (one if is_tracer(one) else np.asarray(one)).T if name in self._matrices else one
+            for name, one in weights.items()
+        }
+
     @functools.cached_property
-    def matrices(self) -> frozenset[str]:
-        """The weights of linear layers and LSTMs, which act faster if they are held transposed."""
+    def _matrices(self) -> frozenset[str]:
         read = [arguments[1] for name, arguments, _ in self.calls if name == "linear"]
         for name, arguments, _ in self.calls:
             if name == "unrolled_lstm":

@@ -11,7 +11,6 @@ from gymnasium import Space
 from gymnasium.spaces import Dict
 from jax import Array
 
-from zoo_bridge._compat import is_tracer
 from zoo_bridge.core import PyTree
 from zoo_bridge.core.learnable import decode_action, encode_observation
 from zoo_bridge.core.node import HostOnly
@@ -50,9 +49,10 @@ class SB3Policy(NetworkPolicy):
         forms = sorted((name, weight.shape, weight.dtype) for name, weight in weights.items())
         _check_shapes(architecture, tuple(forms))
         self.architecture = architecture
+        held = architecture.graph.transposed(weights), normalizer
         # The CPU backend may share memory with what it is given, hence the copy.
         self._turned_weights, self.normalizer = jax.device_put(
-            jax.tree.map(functools.partial(np.array, order="C"), (self._turn(weights), normalizer))
+            jax.tree.map(functools.partial(np.array, order="C"), held)
         )
         self.game_spaces: tuple[Space, Space] | None = None
         self._inputs = HostOnly(Inputs())
@@ -60,18 +60,7 @@ class SB3Policy(NetworkPolicy):
     @property
     def weights(self) -> dict[str, Any]:
         """By their names in torch, and in torch's shapes. Nothing is copied."""
-        return self._turn(self._turned_weights)
-
-    def _turn(self, weights: Mapping[str, Any]) -> dict[str, Any]:
-        """Matrices are held transposed, or a large pool would transpose one for every move.
-
-        In compiled code, XLA cancels this turn against that of `linear`.
-        """
-        matrices = self.architecture.graph.matrices
-        return {
-            name: (one if is_tracer(one) else np.asarray(one)).T if name in matrices else one
-            for name, one in weights.items()
-        }
+        return self.architecture.graph.transposed(self._turned_weights)
 
     def fitted(self, observation_space: Space, action_space: Space) -> "SB3Policy":
         self.architecture.interface.check_fits(observation_space, action_space, self.normalizer)
