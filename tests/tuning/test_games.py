@@ -31,7 +31,7 @@ def _require_close(found, expected, tolerance):
     found, expected = _leaves(found), _leaves(expected)
     assert found.keys() == expected.keys()
     for path, value in expected.items():
-        if "serials" in path:  # another pool numbers its opponents anew
+        if path.endswith("['own']['opponents']"):  # another pool numbers its opponents anew
             continue
         if np.asarray(value).dtype.kind == "f":
             np.testing.assert_allclose(found[path], value, tolerance, tolerance, err_msg=path)
