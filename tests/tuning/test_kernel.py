@@ -30,8 +30,9 @@ def _two_long_loops(board, key, unused, empty):
         return functools.reduce(lambda b, step: (b * step + 1) % 97, range(80), board)
 
     early, fixed = (jax.random.fold_in(key, 1), empty + 1, board + 0), jnp.arange(6)
+    turned = lax.cond(board[0] > 0, jnp.negative, jnp.abs, jnp.outer(board, board[:4])).T
     first = lax.fori_loop(0, board[2], stir, board + fixed)
-    second = lax.fori_loop(0, board[3], stir, first[::-1] + fixed)
+    second = lax.fori_loop(0, board[3], stir, turned + first[::-1] + fixed)
     return first, first, second, jax.random.bits(early[0]), early[1:], board
 
 
@@ -65,6 +66,7 @@ def test_xla_keeps_each_kernel_in_one_piece(monkeypatch, function, kernels):
     entry = jitted[0].lower(*arguments).compile().as_text().partition("ENTRY")[2]
     assert sum(" call(" in line and "small_call" in line for line in entry.split("\n")) == kernels
     assert " while(" not in entry
+    assert "{0,1}" not in entry  # a layout that the next kernel would need a copy to undo
 
 
 @pytest.mark.parametrize(

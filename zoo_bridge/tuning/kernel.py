@@ -34,6 +34,7 @@ from zoo_bridge.tuning.survey import (
     live_equations,
     needed,
     products_of,
+    shape_of,
     size_of,
 )
 
@@ -124,7 +125,8 @@ def _kernel(
 ) -> tuple[dict[Var, Array], Array]:
     """Run `operations` as one kernel, `after` another. Returns what is `wanted`, and a witness.
 
-    XLA aborts on a kernel with an argument that it never reads, so the witness reads each.
+    XLA aborts on a kernel with an argument that it never reads, so the witness reads each. Arrays
+    pass flat, or XLA would change their layout between two kernels, on its thread pool.
     """
     read = [v for v in _variables([a for one in operations for a in one.invars]) if v in values]
     filled = [variable for variable in read if size_of(variable)]
@@ -134,16 +136,24 @@ def _kernel(
     @jax.jit
     def kernel(given: list[Array], after: Array | None) -> tuple[list[Array], Array]:
         own = {v: jnp.zeros_like(values[v]) for v in read if not size_of(v)}
-        own |= {**constants, **dict(zip(filled, given, strict=True))}
+        own |= {**constants, **_shaped(filled, given)}
         for one in operations:
             with one.ctx.manager:
                 results = bind(one, [_value(atom, own) for atom in one.invars])
             own.update(zip(one.outvars, results, strict=True))
         witness = sum(map(_first_is_set, jax.tree.leaves((given, after))), jnp.int32(0))
-        return [own[variable] for variable in returned], witness
+        return _flat(returned, own), witness
 
-    results, witness = kernel([values[variable] for variable in filled], after)
-    return dict(zip(returned, results, strict=True)), mark_as_one_kernel(witness)
+    results, witness = kernel(_flat(filled, values), after)
+    return _shaped(returned, results), mark_as_one_kernel(witness)
+
+
+def _flat(variables: list[Var], values: dict[Var, Array]) -> list[Array]:
+    return [jnp.ravel(values[variable]) for variable in variables]
+
+
+def _shaped(variables: list[Var], flat: list[Array]) -> dict[Var, Array]:
+    return {v: array.reshape(shape_of(v)) for v, array in zip(variables, flat, strict=True)}
 
 
 def _halves(operations: list[JaxprEqn]) -> list[list[JaxprEqn]]:
