@@ -36,6 +36,8 @@ SMALL = {
     "report": {"--episodes": "8"},
 }
 SMALL_IF_GIVEN = {"--seeds": "2", "--timesteps": "1"}
+# Each compiles for a minute. tests/cli runs their commands on small games.
+LONG = {"docs/how-to/partners.md", "docs/how-to/unequal-sides.md"}
 
 
 def blocks(page):
@@ -64,7 +66,12 @@ NEEDY = [block for page in PAGES for block in blocks(page) if block["needs"]]
 PLAIN = [page for page in PAGES if any(not block["needs"] for block in blocks(page))]
 
 
-@pytest.mark.parametrize("page", PLAIN, ids=lambda page: page.relative_to(ROOT).as_posix())
+def case(page):
+    name = page.relative_to(ROOT).as_posix()
+    return pytest.param(page, id=name, marks=[pytest.mark.sweep] if name in LONG else [])
+
+
+@pytest.mark.parametrize("page", [case(page) for page in PLAIN])
 @pytest.mark.usefixtures("_own_imports")
 def test_a_page_can_be_followed(page, shell, monkeypatch):  # noqa: F811
     module = types.ModuleType("page")
