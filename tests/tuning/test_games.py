@@ -14,9 +14,9 @@ from zoo_bridge.tuning import kernel, replay
 STEPS = 30
 # Their joints magnify float32's rounding past 1e-4 in one step, so they are compared in 64 bits.
 STIFF = ("jaxmarl/halfcheetah_6x1", "jaxmarl/humanoid_9|8")
-# As stiff, and no fixed tolerance holds for their contact forces. Their steps are compared with
+# As stiff, and no fixed tolerance holds for their forces. Their steps are compared with
 # what the untuned step makes of a state whose last bits are changed.
-WALKERS = ("brax/halfcheetah", "brax/hopper", "brax/walker2d")
+JOINTED = ("brax/halfcheetah", "brax/hopper", "brax/swimmer", "brax/walker2d")
 
 
 def _vector(env_id, copies):
@@ -87,7 +87,7 @@ def _compare(env_id, copies, monkeypatch, tolerance=1e-4):
     monkeypatch.setenv("ZOO_BRIDGE_TUNING", "0")
     plain = _vector(env_id, copies)
     _require_close(first, plain.reset(seed=0), tolerance)
-    if env_id in WALKERS:
+    if env_id in JOINTED:
         _require_within_rounding(plain, history)
         return
     for state, actions, results, after in history:
